@@ -4,17 +4,9 @@ import numpy as np
 import pytest
 
 import planner
-
-jax = pytest.importorskip("jax")
-jnp = jax.numpy
+from tests.jax.arrays import assert_close, compiled_bytes, jax, jnp, weights
 
 QUICK = {"effort": 0.02}
-
-
-def weights(layers=4, width=16):
-    return [
-        jnp.asarray(np.random.default_rng(layer).normal(0, 0.25, (width, width)), "float32") for layer in range(layers)
-    ]
 
 
 def with_dropout(params, x, key):
@@ -45,12 +37,6 @@ def chain(params, x):
     for w in params:
         x = jnp.sin(jnp.sin(x @ w))
     return x.sum()
-
-
-def assert_close(found, expected):
-    assert jax.tree.structure(found) == jax.tree.structure(expected)
-    for one, other in zip(jax.tree.leaves(found), jax.tree.leaves(expected), strict=True):
-        np.testing.assert_allclose(one, other, rtol=1e-4, atol=1e-5)
 
 
 @pytest.fixture(scope="module")
@@ -122,11 +108,6 @@ def test_callback_runs_once(arguments):
     jax.block_until_ready(jax.jit(planner.jax.value_and_grad(loss))(*arguments[:2]))
     jax.effects_barrier()
     assert len(calls) == 1
-
-
-def compiled_bytes(function, *args):
-    memory = jax.jit(function).lower(*args).compile().memory_analysis()
-    return memory.temp_size_in_bytes + memory.argument_size_in_bytes + memory.output_size_in_bytes
 
 
 LARGE = jax.ShapeDtypeStruct((16384, 16), jnp.float32)

@@ -1,7 +1,7 @@
 import pytest
 
 import planner
-from tests.jax.test_apply import assert_close, jnp
+from tests.jax.arrays import assert_close, jnp
 
 pytestmark = pytest.mark.filterwarnings("ignore:Using .Module.sow")
 nnx = pytest.importorskip("flax.nnx", exc_type=ImportError)  # Flax can lag behind the newest JAX

@@ -1,7 +1,7 @@
 import pytest
 
 import planner
-from tests.jax.test_apply import assert_close, compiled_bytes, jax, jnp, weights
+from tests.jax.arrays import assert_close, compiled_bytes, jax, jnp, weights
 
 
 def rollout(length, wrap=lambda tick: tick):
