@@ -15,11 +15,12 @@ from ..ir.graph import Graph
 from ..pipeline.applying import budget_or_plan
 from ..pipeline.request import Budget, PlanSource
 from ..pipeline.result import Plan
+from ..support.budget_warning import BudgetWarning
 from ..support.errors import InputError, require
 from . import flax_state
 from .capture import Call
 from .derivative import call_by_plan, with_closure_as_arguments
-from .fitting import BudgetWarning, Choice, Fitting
+from .fitting import Choice, Fitting
 from .run import Runner, is_being_compiled
 from .scan_body import BodyPlanner
 from .scans import AS_WRITTEN, Scans

@@ -3,7 +3,6 @@
 from __future__ import annotations
 
 import contextlib
-import warnings
 from dataclasses import dataclass, replace
 from functools import cached_property
 
@@ -17,15 +16,12 @@ from ..pipeline.compiled_peak import NEAR_LOWEST, as_compiled, fit_by_compiler
 from ..pipeline.planning import make_plan
 from ..pipeline.request import Request, budget_in_bytes
 from ..pipeline.result import Plan
+from ..support.budget_warning import warn
 from ..support.errors import BudgetError, PlannerError
 from ..support.units import exact_bytes, format_bytes
 from .capture import TracedCall, capture
 from .compiled_peak import compiled_peak_bytes
 from .scans import AS_WRITTEN, ScanPolicy, Scans
-
-
-class BudgetWarning(UserWarning):
-    """The function runs, but the budget is not assured."""
 
 
 class _CannotCompile(Exception):
@@ -66,7 +62,7 @@ class Fitting:
             try:
                 return self._by_xla(may_drop_value)
             except _CannotCompile as cause:
-                _warn(
+                warn(
                     f"the budget of {self.scans.call.name} holds for its modelled peak only, which XLA can exceed, "
                     f"because it cannot be compiled on its own ({cause}). Check the step with "
                     "jax.jit(step).lower(*args).compile().memory_analysis()."
@@ -80,7 +76,7 @@ class Fitting:
         choice = Choice(policy, plan_to_run(self._problem(policy).original, self.request))
         with contextlib.suppress(_CannotCompile):
             if is_compiled and file.budget_bytes and (found := self._peak(choice)) > file.budget_bytes:
-                _warn(
+                warn(
                     f"{file.source}: compiled by XLA, the plan's peak is {exact_bytes(found)}, over the "
                     f"{format_bytes(file.budget_bytes)} that it was made for. Give a budget in place of the plan."
                 )
@@ -189,7 +185,3 @@ class Fitting:
                 raise _CannotCompile(str(error).strip().partition("\n")[0]) from error
         added = set(problem.graph.inputs) - set(problem.original.inputs)
         return self._peaks[key] + sum(problem.sizes[name] for name in added) + self.request.reserve_bytes
-
-
-def _warn(message: str) -> None:
-    warnings.warn(f"recompute: {message}", BudgetWarning, stacklevel=2)

@@ -1,13 +1,5 @@
-"""How a runtime says that a step ran without its budget."""
+"""The warning that the runtimes of all frameworks share."""
 
-from __future__ import annotations
+from ..support.budget_warning import BudgetWarning, warn
 
-import warnings
-
-
-class BudgetWarning(UserWarning):
-    """The step runs, but the budget is not assured."""
-
-
-def warn(message: str) -> None:
-    warnings.warn(f"recompute: {message}", BudgetWarning, stacklevel=2)
+__all__ = ["BudgetWarning", "warn"]

@@ -14,9 +14,9 @@ from ...pipeline.planning import make_plan
 from ...pipeline.replay import replay_schedule
 from ...pipeline.request import budget_in_bytes
 from ...pipeline.result import Plan
+from ...support.budget_warning import warn
 from ...support.errors import BudgetError, InvalidSchedule
 from ...support.units import format_bytes
-from ..budget_warning import warn
 from ..rates import rates
 from .given_plan import given_plan
 from .pieces import LOSS_COPIES

@@ -16,9 +16,9 @@ from ...passes.optimizer_memory import OPTIMIZER_STEP
 from ...pipeline.replay import replay_schedule
 from ...pipeline.request import Budget, budget_in_bytes
 from ...pipeline.result import Plan
+from ...support.budget_warning import warn
 from ...support.errors import InvalidSchedule
 from ...support.units import exact_bytes, format_bytes
-from ..budget_warning import warn
 from .problem import RETURN
 
 # A graph with another hash is the planned one if the schedule is valid for it and saves as much, within this share.

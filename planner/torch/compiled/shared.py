@@ -10,9 +10,9 @@ import torch
 from ...passes.optimizer_memory import OPTIMIZER_STATE
 from ...pipeline.request import Request, budget_in_bytes
 from ...pipeline.result import Plan
+from ...support.budget_warning import warn
 from ...support.units import format_bytes
 from .. import compat
-from ..budget_warning import warn
 from .between import Between, Later
 from .pieces import Ledger
 from .probe import Probe
