@@ -8,50 +8,67 @@ from functools import lru_cache
 from ..support.errors import InputError, quote, suggest
 
 _NAMES_BY_BITS = {
-    2: "int2 uint2",
-    4: "int4 uint4 float4_e2m1fn nf4 quint4x2",
-    6: "float6_e2m3fn float6_e3m2fn",
-    8: """bool int8 uint8 qint8 quint8 bits8 float8 float8_e3m4 float8_e4m3 float8_e4m3fn float8_e4m3fnuz
-          float8_e4m3b11fnuz float8_e5m2 float8_e5m2fnuz float8_e8m0fnu float4_e2m1fn_x2""",
-    16: "int16 uint16 float16 bfloat16 bits16",
-    32: "int32 uint32 qint32 float32 tfloat32 complex32",
-    64: "int64 uint64 float64 complex64",
+    0: "float0",
+    2: "quint2x4",  # the shape of a quantized tensor counts numbers, not the bytes that they are packed in
+    4: "nf4 quint4x2",
+    8: "bool qint8 quint8 bits8 bits1x8 bits2x4 bits4x2 float8 float8_e4m3b11fnuz float4_e2m1fn_x2",
+    16: "float16 bfloat16 bits16",
+    32: "qint32 float32 tfloat32 complex32 bcomplex32",
+    64: "float64 complex64",
     128: "complex128 float128",
     256: "complex256",
 }
-BITS = {name: bits for bits, names in _NAMES_BY_BITS.items() for name in names.split()}
+_INTEGERS = {f"{sign}int{bits}": bits for sign in ("", "u") for bits in (*range(1, 9), 16, 32, 64, 128)}
+# A narrow float is named for its exponent and mantissa, which leave one bit for the sign unless it is unsigned.
+_SIGN_BITS = {"": 1, "fn": 1, "fnuz": 1, "fnu": 0}
+_NARROW_FLOATS = {
+    f"float{bits}_e{exponent}m{bits - sign - exponent}{suffix}": bits
+    for bits in range(2, 9)
+    for suffix, sign in _SIGN_BITS.items()
+    for exponent in range(1, bits - sign + 1)
+}
+BITS = {name: bits for bits, names in _NAMES_BY_BITS.items() for name in names.split()} | _INTEGERS | _NARROW_FLOATS
+
+# XLA and MLIR shorten the kind: "s4", "ui8", "f8E4M3FN".
+_SHORT_KINDS = {"int": ("s", "i", "si"), "uint": ("u", "ui"), "float": ("f", "fp")}
 
 # Where the frameworks disagree, the machine-learning meaning wins: "float" and "int" are 32 bits wide.
 _OTHER_SPELLINGS = {
     "bool": "boolean pred i1 b1",
-    "int4": "s4 i4",
-    "uint4": "u4",
-    "int8": "s8 i8 char byte",
-    "uint8": "u8 ui8 ubyte",
-    "int16": "s16 i16 short",
-    "uint16": "u16 ushort",
-    "int32": "s32 i32 int intc",
-    "uint32": "u32 uintc",
-    "int64": "s64 i64 long longlong intp",
-    "uint64": "u64 ulong ulonglong uintp",
-    "float4_e2m1fn": "fp4 float4 float4e2m1 f4e2m1fn",
-    "float8": "fp8 f8",
-    "float8_e4m3fn": "fp8e4m3fn fp8e4m3 f8e4m3fn",
-    "float8_e5m2": "fp8e5m2 f8e5m2",
+    "uint1": "bit",
+    "int8": "char byte",
+    "uint8": "ubyte string",  # a string has no fixed width, and counts as the least
+    "int16": "short",
+    "uint16": "ushort",
+    "int32": "int intc",
+    "uint32": "uint uintc",
+    "int64": "long longlong intp",
+    "uint64": "ulong ulonglong uintp",
+    "float4_e2m1fn": "fp4 float4 float4e2m1",
+    "float6_e2m3fn": "float6e2m3",
+    "float6_e3m2fn": "float6e3m2",
+    "float8_e4m3fn": "fp8e4m3",
     "float8_e8m0fnu": "float8e8m0",
-    "float16": "fp16 f16 half",
+    "float16": "half",
     "bfloat16": "bf16",
-    "float32": "fp32 f32 float single",
+    "float32": "float single",
     "tfloat32": "tf32",
-    "float64": "fp64 f64 double",
+    "float64": "double",
     "float128": "longdouble",
     "complex32": "chalf",
-    "complex64": "c64 cfloat csingle",
+    "complex64": "c64 complex cfloat csingle",
     "complex128": "c128 cdouble",
+    "complex256": "clongdouble",
 }
-_CANONICAL = {name.replace("_", ""): name for name in BITS} | {
-    spelling: name for name, spellings in _OTHER_SPELLINGS.items() for spelling in spellings.split()
+_CANONICAL = {name.replace("_", ""): name for name in BITS}
+_CANONICAL |= {
+    short + spelling.removeprefix(kind): name
+    for spelling, name in _CANONICAL.items()
+    for kind, shorts in _SHORT_KINDS.items()
+    if spelling.startswith(kind)
+    for short in shorts
 }
+_CANONICAL |= {spelling: name for name, spellings in _OTHER_SPELLINGS.items() for spelling in spellings.split()}
 _NAMESPACE = re.compile(
     r"((torch|np|numpy|jnp|jax|paddle|onnx|ml_dtypes|core|tensorproto|vardesc|vartype|datatype)\.)+"
 )
