@@ -108,18 +108,28 @@ class _Rewriter:
         if op.name() == "pd_op.batch_norm_" and updates_statistics(op.attrs()):
             # The first run has updated the running statistics, and this one's other outputs do not depend on them.
             for position in _RUNNING_STATISTICS:
-                with self.paddle.base.framework._dygraph_guard(None):  # the caller may be in dynamic mode
-                    sources[position] = self.paddle._C_ops.assign(sources[position])
-                self.order.append(sources[position].get_defining_op())
+                sources[position] = self.add("assign", sources[position])
             results = [result for result in results if result[0] not in _RUNNING_STATISTICS]
         clone = self.clone(op, sources)
         self.latest.update((value_key(value), clone.result(position)) for position, value in results)
 
     def place_masking(self, dropout: int, gradient: int) -> None:
-        """Dropout's gradient op masks and scales whatever it is given, so on the input it makes the output."""
+        """Dropout's gradient op scales what it is given just as dropout does, so on the input it makes the output.
+
+        But it multiplies by the mask, which turns a dropped infinity into NaN, where dropout writes a zero.
+        """
         source, _, rate = (self.latest_copy(key) for _, key in self.operands[dropout])
         result, mask = self.ops[dropout].results()
-        self.latest[value_key(result)] = self.clone(self.ops[gradient], [mask, source, rate]).result(0)
+        dropped = self.add("logical_not", self.add("cast", mask, self.paddle.base.core.DataType.BOOL))
+        scaled = self.clone(self.ops[gradient], [mask, source, rate]).result(0)
+        zero = self.add("full", [], 0, scaled.dtype, self.paddle.base.core.Place())
+        self.latest[value_key(result)] = self.add("masked_fill_", scaled, dropped, zero)
+
+    def add(self, op_type: str, *arguments: Any) -> Any:
+        with self.paddle.base.framework._dygraph_guard(None):  # the caller may be in dynamic mode
+            made = getattr(self.paddle._C_ops, op_type)(*arguments)
+        self.order.append(made.get_defining_op())
+        return made
 
     def clone(self, op: Any, sources: list[Any]) -> Any:
         mapping = self.paddle.pir.IrMapping()

@@ -26,13 +26,13 @@ class Built:
                 feed[op.attrs()["name"]] = random.integers(0, 10, shape) if is_integer else random.random(shape, "f")
         return feed
 
-    def train(self, steps=3):
+    def train(self, steps=3, feed=None):
         """What each step fetches, and then every parameter and running statistic."""
         with static_mode(), static.scope_guard(static.Scope()):
             paddle.seed(0)
             executor = static.Executor(paddle.CPUPlace())
             executor.run(self.startup)
-            results = [a for _ in range(steps) for a in executor.run(self.main, self.feed(), self.fetches)]
+            results = [a for _ in range(steps) for a in executor.run(self.main, feed or self.feed(), self.fetches)]
             names = [op.attrs()["parameter_name"] for op in self.main.global_block().ops if "parameter" in op.name()]
             return results + [np.array(static.global_scope().find_var(name).get_tensor()) for name in sorted(names)]
 

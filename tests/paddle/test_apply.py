@@ -53,6 +53,49 @@ def test_dropout_is_drawn_once_and_its_output_remade_from_the_mask(mode):
     assert_identical(planned.train(), build(model).train())
 
 
+@pytest.mark.parametrize("mode", ["upscale_in_train", "downscale_in_infer"])
+@pytest.mark.parametrize("dtype", ["float32", "float64"])
+@pytest.mark.parametrize("rate", [0.3, 1.0])
+@pytest.mark.parametrize("rows", [16, 0])
+def test_remade_dropout_has_the_same_bits_for_any_input(mode, dtype, rate, rows):
+    def model():
+        x = static.data("x", [-1, 6], dtype)
+        x.stop_gradient = False
+        y = nn.functional.dropout(x, rate, mode=mode).square()  # the square's gradient shows what dropout made
+        return [y, *static.gradients(y.sum(), [y.get_defining_op().operand_source(0), x])]
+
+    feed = {"x": np.tile(np.array([-np.inf, np.inf, np.nan, -1.5, -0.0, np.finfo(dtype).max], dtype), (rows, 1))}
+    planned = build(model)
+    plan = planner.paddle.apply(planned.main, dims={"batch": 16}, recompute=["dropout_0.apply"])
+    assert "dropout_0.apply" in plan.recomputed
+    found, expected = planned.train(feed=feed), build(model).train(feed=feed)
+    assert [array.tobytes() for array in found] == [array.tobytes() for array in expected]
+
+
+def test_dropout_after_an_infinite_mask_trains_the_same():
+    def model():
+        scores = static.data("x", [64, 8])
+        hidden_keys = paddle.to_tensor([0.0] * 6 + [-np.inf] * 2)
+        for _ in range(3):
+            scores = nn.functional.dropout(nn.Linear(8, 8)(scores) + hidden_keys, 0.2).exp().tanh()
+        return programs.minimize(scores.square().mean())
+
+    planned = build(model)
+    assert "dropout_0.apply" in planner.paddle.apply(planned.main, "min", **QUICK).recomputed
+    expected = build(model).train()
+    assert all(np.isfinite(array).all() for array in expected)
+    assert_identical(planned.train(), expected)
+
+
+@pytest.mark.parametrize("odd", [np.inf, np.nan])
+def test_recomputed_batch_norm_spreads_what_is_not_finite_as_it_does_unplanned(odd):
+    planned = build(programs.cnn)
+    feed = planned.feed()
+    feed["x"][0, 0, 0, 0] = odd
+    assert "batch_norm_0" in planner.paddle.apply(planned.main).recomputed
+    assert_identical(planned.train(feed=feed), build(programs.cnn).train(feed=feed))
+
+
 def test_program_runs_the_schedule_itself():
     built = build(programs.mlp)
     types = {op.name: op.op for op in planner.paddle.load(built.main).ops}
