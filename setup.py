@@ -1,4 +1,4 @@
-"""Builds the search kernel, and names the packages. Everything else is in pyproject.toml."""
+"""Builds the C++ kernel, and names the packages. Everything else is in pyproject.toml."""
 
 import sys
 from glob import glob

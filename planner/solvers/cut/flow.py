@@ -1,4 +1,4 @@
-"""A minimum cut whose arcs cost time and bytes, exact in 64-bit integers on OR-Tools' max-flow."""
+"""A minimum cut whose arcs cost time and bytes, exact in 64-bit integers on the kernel's max-flow."""
 
 from __future__ import annotations
 
@@ -6,7 +6,8 @@ from dataclasses import dataclass
 
 import numpy as np
 from numpy.typing import NDArray
-from ortools.graph.python.max_flow import SimpleMaxFlow
+
+from ..search._kernel import UNCUTTABLE, minimum_cut
 
 SOURCE, SINK = 0, 1
 _ALL_CAPACITY = 2**58
@@ -57,20 +58,15 @@ class Network:
         per_us = per_byte / price
         # Times are rounded down, so the flow's value stays a lower bound.
         capacities = self.sizes * per_byte + (self.times_us * per_us).astype(np.int64) + self.is_preference
-        uncuttable = int(capacities.sum()) + 1
-        capacities[self.is_hard] = uncuttable
-        solver = SimpleMaxFlow()
-        solver.add_arcs_with_capacity(self.tails.astype(np.int32), self.heads.astype(np.int32), capacities)
-        solver.add_arc_with_capacity(SOURCE, SINK, 0)  # a sink that no arc touches would be unknown to the solver
-        if solver.solve(SOURCE, SINK) != SimpleMaxFlow.OPTIMAL or solver.optimal_flow() >= uncuttable:
+        capacities[self.is_hard] = UNCUTTABLE
+        if (found := minimum_cut(self.nodes, self.tails, self.heads, capacities)) is None:
             return None
-        on_sink_side = np.zeros(self.nodes, dtype=np.bool_)
-        on_sink_side[solver.get_sink_side_min_cut()] = True
+        flow, on_sink_side = found
         is_cut = ~on_sink_side[self.tails] & on_sink_side[self.heads]
         return Cut(
             on_sink_side,
             time_us=float(self.times_us[is_cut].sum()),
             bytes=int(self.sizes[is_cut].sum()),
             price=price,
-            least_cost_us=(solver.optimal_flow() - int(self.is_preference.sum())) / per_us,
+            least_cost_us=(flow - int(self.is_preference.sum())) / per_us,
         )

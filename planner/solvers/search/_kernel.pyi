@@ -1,6 +1,19 @@
-"""The compiled search, from kernel/. A pass ends when its `work` is spent or `should_stop` says so."""
+"""The compiled search and max-flow, from kernel/. A pass ends when its `work` is spent or `should_stop` says so."""
 
 from collections.abc import Callable, Sequence
+
+import numpy as np
+from numpy.typing import NDArray
+
+UNCUTTABLE: int
+
+def minimum_cut(
+    nodes: int, tails: NDArray[np.int64], heads: NDArray[np.int64], capacities: NDArray[np.int64]
+) -> tuple[int, NDArray[np.bool_]] | None:
+    """The least capacity that parts node 0 from node 1, and the fewest nodes that such a cut leaves on 1's side.
+
+    None if every cut takes an arc whose capacity is UNCUTTABLE. All others together must stay below that.
+    """
 
 class Draft:
     """A valid order of runs on a storage graph."""

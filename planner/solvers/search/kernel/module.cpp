@@ -1,10 +1,12 @@
 // The kernel as Python sees it; ../_kernel.pyi describes each call.
 #include <pybind11/functional.h>
+#include <pybind11/numpy.h>
 #include <pybind11/pybind11.h>
 #include <pybind11/stl.h>
 
 #include "anneal.h"
 #include "greedy.h"
+#include "max_flow.h"
 
 namespace py = pybind11;
 using namespace kernel;
@@ -91,9 +93,32 @@ Draft anneal(const Graph& graph, const Draft& start, Bytes budget, double price,
                 [&](Timeline& timeline) { timeline.load(Annealer(timeline, how).run()); });
 }
 
+using Column = py::array_t<std::int64_t, py::array::c_style>;
+
+py::object cut_of(int nodes, const Column& tails, const Column& heads, const Column& capacities) {
+  if (tails.size() != heads.size() || tails.size() != capacities.size()) {
+    throw std::invalid_argument("each arc needs a tail, a head and a capacity");
+  }
+  const std::int64_t *tail = tails.data(), *head = heads.data(), *capacity = capacities.data();
+  std::vector<Arc> arcs(tails.size());
+  const auto node = [&](std::int64_t id) { return 0 <= id && id < nodes ? static_cast<int>(id) : kNone; };
+  for (Arc& arc : arcs) arc = {node(*tail++), node(*head++), *capacity++};
+  std::optional<MinimumCut> cut;
+  {
+    py::gil_scoped_release unlocked;
+    cut = minimum_cut(nodes, std::move(arcs));
+  }
+  if (!cut) return py::none();
+  py::array_t<bool> on_sink_side(nodes);
+  std::copy(cut->on_sink_side.begin(), cut->on_sink_side.end(), on_sink_side.mutable_data());
+  return py::make_tuple(cut->capacity, on_sink_side);
+}
+
 }  // namespace
 
 PYBIND11_MODULE(_kernel, module) {
+  module.attr("UNCUTTABLE") = kUncuttable;
+  module.def("minimum_cut", &cut_of, "nodes"_a, "tails"_a, "heads"_a, "capacities"_a);
   py::class_<Draft>(module, "Draft")
       .def_readonly("runs", &Draft::ops)
       .def_property_readonly("run_count", [](const Draft& draft) { return draft.ops.size(); })
