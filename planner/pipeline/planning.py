@@ -9,7 +9,7 @@ from ..memory.problem import Problem
 from ..memory.simulate import Simulation, simulate
 from ..memory.verify import verify
 from ..passes.optimizer_memory import optimizer_notes
-from ..solvers import SOLVERS, solver_named
+from ..solvers import SOLVERS, exact, or_tools, solver_named
 from ..solvers.task import AlwaysUnmet, Control, Solution, Task
 from ..support.errors import InputError, InvalidSchedule, PlannerError, at, quote, suggest
 from ..support.units import format_bytes, means_lowest
@@ -21,7 +21,7 @@ _ROUNDING = 1e-9
 STOPPED_EARLY = "The search was stopped early; this is the best plan that it had found."
 SPLIT_HINT = "With --split (split=True in Python) it fits"
 _NEARBY, _MUCH_QUICKER = (1.2, 1.08, 1.02), 0.75  # times the lowest plan's peak, and its time
-_EXACT_MOST_OPS, _EXACT_EFFORT = 30, 0.05
+_TINY_OPS, _EXACT_EFFORT = 30, 0.05
 
 
 def make_plan(
@@ -60,7 +60,7 @@ def plan_for(problem: Problem, request: Request) -> Plan:
 def with_hints(plan: Plan, request: Request) -> Plan:
     """With notes on what another request would gain. They take a search of their own, so they are for a last answer."""
     if request.wants_lowest or not plan.fits:
-        plan = replace(plan, notes=(*plan.notes, *_quicker_nearby(plan, request)))
+        plan = replace(plan, notes=(*plan.notes, *_quicker_nearby(plan, request), *_unsettled(plan, request)))
     if not (plan.fits or request.split):
         from .splitting import with_split_hint
 
@@ -84,24 +84,43 @@ def _quicker_nearby(lowest: Plan, request: Request) -> list[str]:
     return [f"Much quicker, and near: {found}."] if found else []
 
 
+def _unsettled(lowest: Plan, request: Request) -> list[str]:
+    """Says so where the exact solver would have had a part in the plan, and is missing."""
+    floor_bytes = lowest.lower_bound_bytes or 0
+    is_open = floor_bytes < lowest.peak_bytes if request.wants_lowest else lowest.status == "not_found"
+    if lowest.solver != "budget" or len(lowest._problem.ops) > _TINY_OPS or not is_open:
+        return []
+    hint = or_tools.hint(request.control, "may find a lower peak for so small a graph, or prove that there is none")
+    return [hint] if hint else []
+
+
 def _solve(problem: Problem, task: Task, solver: str) -> Solution:
     try:
         solution = solver_named(solver)(problem, task)
-    except AlwaysUnmet:
-        # An odd schedule may still honour it, such as one that moves a backward op to forward.
-        from ..solvers.exact.refinement import any_valid_schedule
-
-        if (schedule := any_valid_schedule(problem, task.control)) is None:
-            raise
-        return Solution(schedule)
-    if solver == "budget" and task.control.effort and _may_go_lower(problem, task, solution):
+    except AlwaysUnmet as error:
+        return _odd_schedule(problem, task.control, error)
+    if solver == "budget" and _may_go_lower(problem, task, solution) and or_tools.may_help(task.control):
         from ..solvers.exact.refinement import improve
 
         brief = replace(task.control, effort=task.control.effort * _EXACT_EFFORT)
         solution = improve(problem, replace(task, control=brief), solution)
-    if solver == "budget" and task.budget_bytes is not None and len(problem.ops) <= _EXACT_MOST_OPS:
+    if solver == "budget" and task.budget_bytes is not None and len(problem.ops) <= _TINY_OPS:
         return _or_lowest(problem, task, solution)
     return solution
+
+
+def _odd_schedule(problem: Problem, control: Control, unmet: AlwaysUnmet) -> Solution:
+    """An odd schedule may still honour an "always", such as one that moves a backward op to forward."""
+    if len(problem.ops) > exact.MOST_OPS:
+        raise unmet
+    if hint := or_tools.hint(control, "may find another order that allows it"):
+        raise AlwaysUnmet(f"{str(unmet).rstrip('.')}. {hint}") from None
+    if or_tools.may_help(control):
+        from ..solvers.exact.refinement import any_valid_schedule
+
+        if (schedule := any_valid_schedule(problem, control)) is not None:
+            return Solution(schedule)
+    raise unmet
 
 
 def _or_lowest(problem: Problem, task: Task, solution: Solution) -> Solution:
@@ -117,7 +136,7 @@ def _or_lowest(problem: Problem, task: Task, solution: Solution) -> Solution:
 
 def _may_go_lower(problem: Problem, task: Task, solution: Solution) -> bool:
     """Whether a tiny graph wants a lower peak that is not ruled out, which the exact solver can soon settle."""
-    if len(problem.ops) > _EXACT_MOST_OPS or task.max_added_us is not None:
+    if len(problem.ops) > _TINY_OPS or task.max_added_us is not None:
         return False
     wanted_bytes = solution.least_peak_bytes if task.budget_bytes is None else task.budget_bytes
     return solution.least_peak_bytes <= wanted_bytes < simulate(problem, solution.schedule).figures.peak_bytes

@@ -1,6 +1,6 @@
 """The best schedule of a small graph, with a proof, on CP-SAT.
 
-It starts from the budget solver's plan and asks for a better one until there is none. `exact_runs` says why the answers
+It starts from the budget solver's plan and asks for a better one until there is none. `runs` says why the answers
 hold for schedules with any number of reruns.
 """
 
@@ -18,10 +18,9 @@ from ...support.errors import InputError, quote
 from ...support.units import format_bytes
 from ..search import budget
 from ..task import AlwaysUnmet, Control, Progress, Solution, Task
+from . import MOST_OPS
 from .constraints import ScheduleModel
 from .runs import Runs, needs_wariness
-
-MOST_OPS = 200
 
 _MOST_RUNS = 600
 _WORK = 6.0  # at effort 1, in CP-SAT's deterministic seconds; each takes about five real ones

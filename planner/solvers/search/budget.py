@@ -28,11 +28,13 @@ def solve(problem: Problem, task: Task) -> Solution:
     if task.budget_bytes is not None and (attempt := _within(search, task.budget_bytes, effort)).fits:
         squeeze(search, attempt)
         search.offer(attempt, _settled(search, attempt))
+        tighten_jointly(search, attempt)
         return _solution(problem, search, attempt)
     lowest_bytes = lowest(search).peak_bytes
     search.front = list(search.descent)  # so that every unmet budget gives the plan of "min"
     # A bound at a peak holds for every lower budget as well.
     attempt = _within(search, lowest_bytes, effort * _EFFORT_AT_LOWEST_PEAK)
+    tighten_jointly(search, attempt)
     return _with_floor(search, _solution(problem, search, attempt))
 
 
@@ -68,8 +70,6 @@ def _within(search: Search, budget_bytes: int, effort: float) -> Attempt:
     # Annealing at the budget may yet get a little under the lowest peak found.
     if budget_bytes >= max(search.proofs.least_peak_bytes, attempt.best.peak_bytes * 0.95):
         polish(search, attempt)
-    if attempt.fits:
-        tighten_jointly(search, attempt)
     return attempt
 
 

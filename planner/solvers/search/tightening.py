@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+from .. import or_tools
 from ..bounds.priced_cut import branch_and_bound, proved_by
 from .drafts import THRIFTY
 from .fitting import prove_at, repair, start_from_cuts
@@ -35,8 +36,11 @@ def tighten(search: Search, attempt: Attempt) -> None:
 
 
 def tighten_jointly(search: Search, attempt: Attempt) -> None:
+    """It comes last and only raises the bound, so that the plan is the same without OR-Tools."""
     is_small = search.drafts.op_count <= _JOINT_MOST_OPS * attempt.effort
     if attempt.point is None or not (is_small and search.is_far(attempt, _JOINT_FAR)) or search.is_done(attempt):
+        return
+    if not (attempt.fits and or_tools.may_help(search.control)):
         return
     from ..bounds.joint import chain_of, least_added_us
 
