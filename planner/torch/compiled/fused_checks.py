@@ -10,12 +10,16 @@ import torch
 from .. import compat
 from . import pieces
 from .fused_plan import Fused
+from .global_settings import GlobalSettings
 from .shared import OTHER_CODE, Shared
 
 MEASURED_CALLS = 2  # an accelerator's first is not typical
 
 
-def checked(compiled: Callable[..., Any], fused: Fused, shared: Shared) -> Callable[..., Any]:
+def checked(
+    compiled: Callable[..., Any], fused: Fused, shared: Shared, on_backward: Callable[[GlobalSettings], None]
+) -> Callable[..., Any]:
+    """`on_backward` is told the global settings of a call just before that call's backward runs."""
     accumulates = shared.request.settings.accumulate
 
     def run(*args: Any) -> Any:
@@ -37,6 +41,7 @@ def checked(compiled: Callable[..., Any], fused: Fused, shared: Shared) -> Calla
         piece, before = pieces.Piece(id(fused), weights, saved_bytes=fused.peak.turn), compat.next_sequence_nr()
         if shared.between is not None:
             shared.between.begin_piece(args)
+        settings = GlobalSettings.now()
         outputs = compiled(*args)
         if shared.between is not None:
             shared.between.end_piece(
@@ -45,6 +50,7 @@ def checked(compiled: Callable[..., Any], fused: Fused, shared: Shared) -> Calla
         shared.ledger.forward_ran(piece)
 
         def before_backward(_gradients: Any) -> None:
+            on_backward(settings)
             made_bytes = shared.ledger.backward_began(piece) * (not (gradient_bytes or accumulates))
             peak_bytes = fused.peak.retained if compat.backward_keeps_graph() else fused.peak.backward
             if not shared.is_in_pieces:

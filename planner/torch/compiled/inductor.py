@@ -24,10 +24,12 @@ from .emit import emit
 from .fused_checks import checked, measuring_custom_ops
 from .fused_peak import Workspace, fused_peak
 from .fused_plan import ORIGIN, Fused, FusedChooser
+from .global_settings import GlobalSettings
 from .pieces import describe_break, gradient_bytes
 from .problem import ProblemBuilder, Situation
 from .shared import Shared
 from .sizes import SizeReader, Sizes
+from .stated_dtypes import state_default_dtype, state_dtype_of_draws
 
 # A fused piece is planned before any step has run, so it cannot know what follows it. It leaves that much of the room.
 LATER_SHARE = 0.875
@@ -72,6 +74,7 @@ class Partitioner(CustomPartitionerFn):  # type: ignore[misc]
             fused = FusedChooser(joint, shared, situation, self._may_configure).choose(partition_by_inductor)
         if not (fused.plan.fits or shared.is_in_pieces):
             raise budget_error(fused.plan)
+        state_default_dtype(fused.halves[1])
         self.latest, shared.last_plan = fused, fused.plan
         return tuple(fused.halves)
 
@@ -92,16 +95,28 @@ def compile_fused(
     partitioner = Partitioner(shared, may_configure=True)
     patches = {**compat.list_mode_options(mode or "default"), **options, "custom_partitioner_fn": partitioner}
     evaluated: list[Callable[[Sequence[Any]], None]] = []
+    of_forward = GlobalSettings.now()  # of the call whose backward is next
+
+    def before_backward(settings: GlobalSettings) -> None:
+        nonlocal of_forward
+        of_forward = settings
+
+    def as_in_forward(backward: Callable[[list[Any]], Any]) -> Callable[[list[Any]], Any]:
+        """Reruns are fused with the gradients' own ops, so all of backward gets forward's settings."""
+        return lambda args: of_forward.call(backward, args)
 
     def compile_half(half: fx.GraphModule, inputs: Sequence[Any], **settings: Any) -> Any:
         if settings.get("is_inference") and (shared.request.is_in_bytes or shared.request.is_share):
             evaluated.append(_inference_check(shared, half))
         with compat.inductor_configured(partitioner.latest.settings if partitioner.latest else {}):
-            compiled = compat.compile_fx_inner(half, inputs, **settings)
+            compiled = of_forward.call(compat.compile_fx_inner, half, inputs, **settings)
         if partitioner.latest and partitioner.latest.peak.at_custom_ops and not settings.get("cudagraphs"):
             compiled.current_callable = measuring_custom_ops(compiled.current_callable, partitioner.latest, shared)
+        if settings.get("is_backward") and hasattr(compiled, "current_callable"):  # a graph with no op has none
+            compiled.current_callable = as_in_forward(compiled.current_callable)
         return compiled
 
+    state_dtype_of_draws(captured)
     try:
         compiled = compile_fx(captured, example_inputs, inner_compile=compile_half, config_patches=patches)
     except BudgetError as error:
@@ -110,7 +125,7 @@ def compile_fused(
     except PlannerError as error:
         return _refusing(error)
     if partitioner.latest is not None:
-        return checked(compiled, partitioner.latest, shared)
+        return checked(compiled, partitioner.latest, shared, before_backward)
 
     def evaluate(*args: Any) -> Any:
         for check in evaluated:

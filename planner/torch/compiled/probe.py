@@ -80,7 +80,7 @@ class Probe:
         except UnknownSize:
             return None
         bodies = [[str(inner.target) for inner in body.nodes] for body in ops.bodies(node)]
-        key = repr((node.target, call, bodies, torch.get_num_threads()))
+        key = repr((node.target, call, bodies, torch.get_num_threads(), torch.get_default_dtype()))
         if key not in self._attempted and may_try and is_safe_to_try(node) and measure.can_measure(device):
             self._attempted.add(key)
             try:

@@ -1,7 +1,8 @@
-"""A schedule as two callables."""
+"""A schedule as callables."""
 
 from __future__ import annotations
 
+import functools
 from collections.abc import Callable, Collection
 from dataclasses import dataclass
 from typing import Any
@@ -11,8 +12,10 @@ from torch import fx
 
 from ...ir.schedule import Schedule
 from .. import compat
+from ..joint import ops, rewrite
 from ..joint.graph import JointGraph
 from .emit import OP_NAME, emit
+from .global_settings import GlobalSettings
 
 Boxed = Callable[[list[Any]], Any]
 
@@ -33,10 +36,12 @@ VIEW_METHODS = {
 
 @dataclass(frozen=True)
 class Program:
-    """Both take a list and empty it, so that the caller keeps no tensor alive."""
+    """Each takes a list and empty it, so that the caller keeps no tensor alive."""
 
     forward: Boxed  # returns the outputs, then what is saved
     backward: Boxed  # takes what is saved, then the tangents
+    # The same, for a backward that finds other global settings than forward had. It takes forward's first.
+    backward_restoring: Boxed
 
     @staticmethod
     def of(joint: JointGraph, schedule: Schedule, watched: Collection[str], watch: Callable[..., Any]) -> Program:
@@ -45,7 +50,9 @@ class Program:
         for node in (node for half in halves for node in half.nodes if node.meta.get(OP_NAME) in watched):
             node.target = _watching(watch, node.meta[OP_NAME], node.target)
         root = joint.graph.owning_module
-        return Program(_boxed(root, halves.forward), _boxed(root, halves.backward))
+        forward, backward = _module(root, halves.forward), _module(root, halves.backward)
+        restoring = functools.cache(lambda: _restoring(backward))
+        return Program(forward.forward, backward.forward, lambda args: restoring()(args.pop(0), args))
 
 
 def _watching(watch: Callable[..., Any], name: str, op: Callable[..., Any]) -> Callable[..., Any]:
@@ -55,14 +62,32 @@ def _watching(watch: Callable[..., Any], name: str, op: Callable[..., Any]) -> C
     return watched
 
 
-def _boxed(root: fx.GraphModule, graph: fx.Graph) -> Boxed:
+def _restoring(backward: fx.GraphModule) -> Callable[[GlobalSettings, list[Any]], Any]:
+    """Only forward's ops get forward's settings. The gradients' own ops keep backward's, as they do in eager."""
+    graph = rewrite.duplicate(backward)
+    with graph.inserting_before():
+        settings = graph.placeholder("settings")
+    for node in graph.nodes:
+        if node.op == "call_function" and node.meta.get(ops.OF_FORWARD):
+            node.target, node.args = _under_settings(node.target), (settings, *node.args)
+    return fx.GraphModule(backward, graph).forward  # type: ignore[no-any-return]
+
+
+def _under_settings(op: Callable[..., Any]) -> Callable[..., Any]:
+    def under_settings(settings: GlobalSettings, /, *args: Any, **kwargs: Any) -> Any:
+        return settings.call(op, *args, **kwargs)
+
+    return under_settings
+
+
+def _module(root: fx.GraphModule, graph: fx.Graph) -> fx.GraphModule:
     for target, method in VIEW_METHODS.items():
         for node in graph.find_nodes(op="call_function", target=target):
             with graph.inserting_before(node):
                 node.replace_all_uses_with(graph.call_method(method, node.args, node.kwargs))
             graph.erase_node(node)
     _take_one_list(graph)
-    return fx.GraphModule(root, graph).forward  # type: ignore[no-any-return]
+    return fx.GraphModule(root, graph)
 
 
 def _take_one_list(graph: fx.Graph) -> None:

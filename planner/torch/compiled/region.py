@@ -23,6 +23,7 @@ from ..compat import disable_current_modes
 from ..joint import ops, rewrite
 from ..joint.graph import JointGraph
 from . import pieces, restart
+from .global_settings import GlobalSettings
 from .probe import Layout
 from .problem import Situation
 from .shared import OTHER_CODE, Shared
@@ -42,6 +43,7 @@ class Call:
     share: pieces.Share
     start: restart.Start | None
     has_gradients: bool  # its weights had them before it
+    settings: GlobalSettings = field(default_factory=GlobalSettings.now)
     saved: Saved | None = None
     dropped: list[tuple[weakref.ref[Any], int]] = field(default_factory=list)  # outputs planned as freed, and sizes
     has_run_backward: bool = False
@@ -136,12 +138,13 @@ class Region:
         if not run.variant.joint.unused_tangents <= absent:
             assert start is not None
             saved.clear()
-            run = self._variant(self.unused).run(replace(run.situation, drops_outputs=False), call.share, False)
-            saved += start.run(run)[self.num_outputs :]
+            with call.settings.restored():
+                run = self._variant(self.unused).run(replace(run.situation, drops_outputs=False), call.share, False)
+                saved += start.run(run)[self.num_outputs :]
         del start
         saved += self._with_zeros(tangents, absent, run.variant.joint, run.situation)
         del tangents
-        return run.backward(saved)
+        return run.backward(saved, call.settings)
 
     def _check_what_is_held(self, call: Call) -> None:
         """Backward may find more held than forward could know of."""

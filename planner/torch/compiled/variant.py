@@ -14,9 +14,10 @@ from ...pipeline.result import Plan
 from ..compat import disable_current_modes
 from ..joint.graph import JointGraph
 from .choose import Chooser, budget_error
+from .global_settings import GlobalSettings
 from .pieces import Share
 from .problem import ProblemBuilder, Situation
-from .program import Program
+from .program import Boxed, Program
 from .shared import Shared
 from .split_joint import split_joint
 
@@ -38,8 +39,12 @@ class Run:
     def forward(self, args: list[Any]) -> Any:
         return self.variant.watching(self, self.program.forward, args)
 
-    def backward(self, args: list[Any]) -> Any:
-        return self.variant.watching(self, self.program.backward, args)
+    def backward(self, args: list[Any], settings: GlobalSettings) -> Any:
+        """`settings` are those of the forward call."""
+        if settings == GlobalSettings.now():
+            return self.variant.watching(self, self.program.backward, args)
+        args.insert(0, settings)
+        return self.variant.watching(self, self.program.backward_restoring, args, settings)
 
 
 class Variant:
@@ -119,13 +124,13 @@ class Variant:
         self.shared.note_peak(plan.peak_bytes - self.builder.loose_bytes, cause)
         return situation if asked.is_whole_step else asked
 
-    def watching(self, run: Run, half: Callable[[list[Any]], Any], args: list[Any]) -> Any:
+    def watching(self, run: Run, half: Boxed, args: list[Any], settings: GlobalSettings | None = None) -> Any:
         costs = self.shared.probe.costs
         self._keys = run.unmeasured
         waiting = {name: key for name, key in run.unmeasured.items() if key not in costs}
         results = half(args)
         if found := [name for name, key in waiting.items() if key in costs]:
-            with disable_current_modes():
+            with disable_current_modes(), (settings or GlobalSettings.now()).restored():
                 self._learn(run, found)
         return results
 

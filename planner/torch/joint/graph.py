@@ -172,6 +172,7 @@ class _Writer:
                 self.shape_sources[node] = list(dict.fromkeys(_names(sources) + through))
             elif ops.is_op(node):
                 op = self.op(node)
+                node.meta[ops.OF_FORWARD] = node in forward
                 if any(ops.storage_owner(source) in overwritten for source in node.all_input_nodes):
                     op["effect"] = True  # it has to run in forward, before PyTorch overwrites the input
                 phases["forward" if node in forward else "backward"].append(op)

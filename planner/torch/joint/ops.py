@@ -15,6 +15,7 @@ from .. import compat
 
 SYMBOLIC = (torch.SymInt, torch.SymFloat, torch.SymBool)
 STAND_IN = "recompute_stand_in"  # node.meta key: a tensor without storage that only carries a shape
+OF_FORWARD = "recompute_of_forward"  # node.meta key: eager runs the op in forward, wherever a plan puts it
 
 # Views whose schema does not say so.
 UNDECLARED_VIEWS = {"_unsafe_view", "unsafe_split", "unsafe_split_with_sizes", "unsafe_chunk"}
