@@ -18,8 +18,9 @@ from ..ir.dtypes import canonical_dtype
 from ..ir.shapes import Dim, evaluate, names_in
 from ..support import limits
 from ..support.errors import InputError, quote, require
-from .inference import Inference, sizes_of
+from .inference import Inference
 from .model import Model, Node, Tensor
+from .type_protos import sizes_of, tensor_type
 
 # Multiples of 32 pass through an image model's strides with no remainder; small sizes fit a short table of positions.
 _PROBE_UNITS = (32, 2)
@@ -46,7 +47,7 @@ def infer_tensors(model: Model) -> dict[str, Tensor]:
             break
     _, probes, runs = min(attempts, key=lambda attempt: attempt[0])
     if runs[0].failures and not stated.names:
-        raise InputError(f"{runs[0].failures[0]} (found by ONNX's shape inference)")
+        raise InputError(f"{next(iter(runs[0].failures.values()))} (found by ONNX's shape inference)")
     return {name: _tensor(name, probes, runs) for name in runs[0].types if name}
 
 
@@ -92,7 +93,7 @@ class _StatedShapes:
             return type_ if type_ is not None and type_.WhichOneof("value") else None
         sizes = [evaluate(dim, binding) if isinstance(dim, str) else dim for dim in self.shape(name)]
         sizes = [size if size is not None and 0 <= size < 2**63 else None for size in sizes]
-        return require("onnx", "onnx").helper.make_tensor_type_proto(type_.tensor_type.elem_type, sizes)
+        return tensor_type(type_.tensor_type.elem_type, sizes)
 
 
 def _probes(names: list[str], unit: int) -> list[Binding]:
@@ -120,7 +121,7 @@ def _dtype(name: str, element: int) -> str:
     if element not in data_type.values():
         raise InputError(f"{quote(name)} has the element type {element}, which this release of onnx does not know")
     spelled = data_type.Name(element)
-    return {"UNDEFINED": "float32", "STRING": "uint8"}.get(spelled) or canonical_dtype(spelled)
+    return "float32" if spelled == "UNDEFINED" else canonical_dtype(spelled)
 
 
 def _fit(probes: list[Binding], observed: Sequence[int | None]) -> Dim:

@@ -8,13 +8,14 @@ from pathlib import Path
 from typing import Any, BinaryIO
 
 from ..support import limits
-from ..support.errors import InputError, require, suggest
+from ..support.errors import InputError, require
+from .external import read_constants
 
 _SMALL_BYTES = 16 * 2**10  # a message up to this size is kept whole: it may be a constant that shapes depend on
 # For each message of onnx.proto, the numbers of the fields that can lead to a tensor.
 _FIELDS = {
     "model": {7: "graph", 25: "function"},
-    "function": {7: "node"},
+    "function": {7: "node", 11: "attribute"},
     "graph": {1: "node", 5: "tensor", 15: "sparse"},
     "node": {5: "attribute"},
     "attribute": {5: "tensor", 6: "graph", 10: "tensor", 11: "graph", 22: "sparse"},
@@ -40,15 +41,23 @@ def load_without_weights(path: Path) -> Any:
             end = stream.seek(0, io.SEEK_END)
             stream.seek(0)
             model = onnx.ModelProto.FromString(_without_data(stream, end, "model", 0))
-    except FileNotFoundError:
-        raise InputError(f"no such file.{suggest(path.name, (p.name for p in path.parent.glob('*')))}") from None
     except OSError as error:
         raise InputError(f"cannot be read: {error.strerror or error}") from None
     except (_Damaged, message.DecodeError):
         raise InputError("not an ONNX model, or one that is damaged or cut short") from None
     if not model.graph.node:
         raise InputError("the file is empty" if end == 0 else "not an ONNX model, or one with no nodes")
+    read_constants(_tensors(model, "model"), path)
     return model
+
+
+def _tensors(message: Any, kind: str) -> Iterator[Any]:
+    if kind == "tensor":
+        yield message
+    for field, content in message.ListFields():
+        if inner_kind := _FIELDS[kind].get(field.number):
+            for inner in [content] if hasattr(content, "ListFields") else content:
+                yield from _tensors(inner, inner_kind)
 
 
 def _without_data(stream: BinaryIO, end: int, kind: str, depth: int) -> bytes:

@@ -7,33 +7,33 @@ shapes come from ONNX's rule for it, and the small tensors that shapes are compu
 from __future__ import annotations
 
 import contextlib
+import operator
 import warnings
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
 from math import prod
 from typing import Any
 
 import numpy as np
 
-from ..support.errors import require
-from .model import Model, Node, Subgraph
+from ..support.errors import at, require
+from .external import MOST_ELEMENTS
+from .functions import defining_model, domain_of
+from .loops import Loop
+from .model import Model, Node, Subgraph, parse_model, walk
+from .scans import scan_results
+from .type_protos import known_sizes, sizes_of, tensor_type, unknowns
 
-_MOST_ELEMENTS = 512
 _FOLDED = """
     Abs Add And Cast CastLike Ceil Clip Concat Constant ConstantOfShape Div Equal Expand Flatten Floor Gather Greater
     GreaterOrEqual Identity Less LessOrEqual Max Min Mod Mul Neg Not Or Pow Range Reciprocal ReduceMax ReduceMin
-    ReduceProd ReduceSum Reshape Slice Split Sqrt Squeeze Sub Transpose Unsqueeze Where
+    ReduceProd ReduceSum Relu Reshape Slice Split Sqrt Squeeze Sub Transpose Unsqueeze Where
 """
 _FOLDED_TYPES = frozenset(_FOLDED.split())
+_SKIPPED_WORK = 1 / 32  # of passing over a node, in nodes inferred
+# Beyond this much work, each loop's body is looked at once. Nested loops would otherwise multiply it without bound.
+_MOST_WORK, _VISITS_OF_EACH = 50_000, 16
 
-Sizes = list[int | None]
-
-
-def sizes_of(type_: Any) -> Sizes | None:
-    """None if even the rank is unknown."""
-    if type_ is None or not type_.tensor_type.HasField("shape"):
-        return None
-    dims = type_.tensor_type.shape.dim
-    return [dim.dim_value if dim.HasField("dim_value") and dim.dim_value >= 0 else None for dim in dims]
+LastOperands = dict[Node, list[Any]]
 
 
 class Inference:
@@ -41,89 +41,120 @@ class Inference:
         """`declared` gives the type that the file states for a value, at these sizes."""
         self.onnx = require("onnx", "onnx")
         self.model, self.declared, self.evaluators = model, declared, evaluators
-        self.opset_ids = [self.onnx.helper.make_opsetid(*opset) for opset in model.opsets.items()]
         self.types: dict[str, Any] = {}
         self.arrays: dict[str, Any] = {}
-        self.failures: list[str] = []
-        self.visit(model.graph, [])
+        self.failures: dict[Node, str] = {}
+        self.trusts_stated = True  # else only a value that no rule gives a type takes the file's
+        self.work = 0.0  # in nodes inferred
+        self.most_work = _MOST_WORK + _VISITS_OF_EACH * sum(1 for _ in walk(model.graph.nodes))
+        self.visit(model.graph)
 
-    def visit(self, graph: Subgraph, input_types: list[Any]) -> None:
-        self.assign(graph.inputs, input_types)
+    def visit(
+        self, graph: Subgraph, types: Sequence[Any] = (), arrays: Sequence[Any] = (), last: LastOperands | None = None
+    ) -> None:
+        """A loop gives `last`, so that a node whose operands are those of the trip before is passed over."""
+        self.work += 1
+        self.assign(graph.inputs, types, arrays)
         for name, tensor in graph.initializers.items():
-            self.types[name] = self.tensor_type(tensor.data_type, list(tensor.dims))
-            if prod(tensor.dims) <= _MOST_ELEMENTS and tensor.data_location != tensor.EXTERNAL:
-                self.remember([name], lambda: [self.onnx.numpy_helper.to_array(tensor)])  # noqa: B023
+            if name not in self.types:
+                self.types[name] = tensor_type(tensor.data_type, tensor.dims)
+                if prod(tensor.dims) <= MOST_ELEMENTS:
+                    self.remember([name], lambda: [self.onnx.numpy_helper.to_array(tensor)])  # noqa: B023
         for node in graph.nodes:
-            self.assign(node.outputs, self.control_flow(node) if node.bodies else self.infer(node))
-            self.fold(node)
+            if last is not None and self.is_unchanged(node, last):
+                self.work += _SKIPPED_WORK
+                continue
+            self.work += 1
+            if node.bodies:
+                with at(node.place):
+                    self.control_flow(node)
+            else:
+                self.assign(node.outputs, self.infer(node))
+                self.fold(node)
 
-    def assign(self, names: list[str], types: list[Any]) -> None:
+    def is_unchanged(self, node: Node, last: LastOperands) -> bool:
+        operands = [known.get(name) for name in node.inputs if name for known in (self.types, self.arrays)]
+        is_same = not node.bodies and node in last and all(map(operator.is_, operands, last[node]))
+        last[node] = operands
+        return is_same
+
+    def assign(self, names: list[str], types: Sequence[Any], arrays: Sequence[Any] = ()) -> None:
         for index, name in enumerate(names):
             inferred = types[index] if index < len(types) else None
-            self.types[name] = (
-                inferred if _unknowns(inferred) == 0 else min(inferred, self.declared(name), key=_unknowns)
-            )
+            is_enough = unknowns(inferred) == 0 or not (inferred is None or self.trusts_stated)
+            type_ = inferred if is_enough else min(inferred, self.declared(name), key=unknowns)
+            if name not in self.types or self.types[name] != type_:  # an equal one keeps its identity
+                self.types[name] = type_
+            self.arrays.pop(name, None)
+            if name and index < len(arrays) and arrays[index] is not None:
+                self.arrays[name] = arrays[index]
+
+    def scalar(self, name: str) -> Any:
+        """None unless the value is known, and is one number."""
+        array = self.arrays.get(name) if name else None
+        return array.item() if array is not None and array.size == 1 else None
 
     def infer(self, node: Node) -> list[Any]:
-        proto, domain = node.proto, node.proto.domain if node.proto.domain != "ai.onnx" else ""
+        proto, domain, opsets = node.proto, domain_of(node.proto), self.model.opsets_of(node)
         given = {own: name for own, name in zip(proto.input, node.inputs, strict=True) if name}
-        if domain not in self.model.opsets or any(self.types[name] is None for name in given.values()):
+        if domain not in opsets or any(self.types[name] is None for name in given.values()):
             return []
         try:
-            schema = self.onnx.defs.get_schema(node.type, self.model.opsets[domain], domain)
+            schema = self.onnx.defs.get_schema(node.type, opsets[domain], domain)
         except (self.onnx.defs.SchemaError, TypeError):
             return []
         types = {own: self.types[name] for own, name in given.items()}
         from_array = self.onnx.numpy_helper.from_array
         try:
-            data = {own: from_array(self.arrays[name]) for own, name in given.items() if name in self.arrays}
-            found = self.onnx.shape_inference.infer_node_outputs(schema, proto, types, data, None, self.opset_ids)
+            has_rule = schema.has_type_and_shape_inference_function
+            if not has_rule and (definition := defining_model(schema, proto, opsets[domain], types)):
+                return self.by_definition(node, parse_model(definition))
+            arrays = {own: self.arrays[name] for own, name in given.items() if name in self.arrays}
+            # Runtimes take a list of one for a Range's scalar, and ONNX's own function bodies rely on that.
+            data = {own: from_array(each.squeeze() if node.type == "Range" else each) for own, each in arrays.items()}
+            opset_ids = [self.onnx.helper.make_opsetid(*opset) for opset in opsets.items()]
+            found = self.onnx.shape_inference.infer_node_outputs(schema, proto, types, data, None, opset_ids)
         except Exception as error:  # the library raises several unrelated types
-            self.failures.append(f"{node.place}: {str(error).strip().splitlines()[0][:300]}")
+            headline = str(error).strip().partition("\n")[0]
+            self.failures[node] = f"{node.place}: {headline[:300]}"
             return []
         return [found.get(name) for name in proto.output]
 
-    def control_flow(self, node: Node) -> list[Any]:
-        operands = [self.types.get(name) for name in node.inputs]
-        first = self.arrays.get(node.inputs[0]) if node.inputs else None
-        known = first.item() if first is not None and first.size == 1 else None
-        body = node.bodies[0]
+    def by_definition(self, node: Node, definition: Model) -> list[Any]:
+        """Some standard ops have no rule for their shapes, only a body. They stay one op."""
+        inner = Inference(definition, definition.declared.get, {})
+        for failure in list(inner.failures.values())[:1]:
+            self.failures[node] = f"{node.place}: in its definition, {failure}"
+        return [inner.types.get(name) for name in node.proto.output]
+
+    def control_flow(self, node: Node) -> None:
         if node.type == "Loop":
-            counters = [
-                self.tensor_type(kind, []) for kind in (self.onnx.TensorProto.INT64, self.onnx.TensorProto.BOOL)
-            ]
-            self.visit(body, counters + operands[2:])
-            return self.loop_results(body.outputs[1:], len(operands) - 2, known if type(known) is int else None)
-        scanned = node.attribute("num_scan_inputs")
-        if node.type == "Scan" and isinstance(scanned, int) and 0 < scanned <= len(operands):
-            self.visit(body, operands[:-scanned] + [self.resized(t, lambda s: s[1:]) for t in operands[-scanned:]])
-            return self.loop_results(body.outputs, len(operands) - scanned, (sizes_of(operands[-1]) or [None])[0])
-        for body in node.bodies:
-            self.visit(body, [])
-        if node.type != "If":
-            return []
+            self.assign(node.outputs, Loop(self, node).results())
+        elif node.type == "Scan":
+            self.assign(node.outputs, scan_results(self, node))
+        else:
+            self.branch(node)
+
+    def branch(self, node: Node) -> None:
+        known = self.scalar(node.inputs[0]) if node.type == "If" and node.inputs else None
         taken = [b for b in node.bodies if known is not None and b.role == ("then_branch" if known else "else_branch")]
-        branches = zip(*([self.types[name] for name in body.outputs] for body in taken or node.bodies), strict=False)
-        return [max(types, key=lambda type_: prod(size or 1 for size in sizes_of(type_) or [])) for types in branches]
-
-    def loop_results(self, names: list[str], carried: int, trips: int | None) -> list[Any]:
-        types = [self.types[name] for name in names]
-        return types[:carried] + [self.resized(type_, lambda sizes: [trips, *sizes]) for type_ in types[carried:]]
-
-    def resized(self, type_: Any, change: Callable[[Sizes], Sizes]) -> Any:
-        sizes = sizes_of(type_)
-        return None if sizes is None else self.tensor_type(type_.tensor_type.elem_type, change(sizes))
-
-    def tensor_type(self, element: int, sizes: Sizes) -> Any:
-        return self.onnx.helper.make_tensor_type_proto(element, sizes)
+        for body in node.bodies:
+            failures = dict(self.failures)
+            self.visit(body)
+            if taken and body not in taken:  # it is often written for other shapes
+                self.failures = failures
+        bodies = (taken or node.bodies) if node.type == "If" else []
+        branches = zip(*([self.types[name] for name in body.outputs] for body in bodies), strict=False)
+        types = [max(each, key=lambda type_: prod(size or 1 for size in sizes_of(type_) or [])) for each in branches]
+        self.assign(node.outputs, types, [self.arrays.get(name) for body in taken[:1] for name in body.outputs])
 
     def fold(self, node: Node) -> None:
         if node.type in ("Shape", "Size") and node.inputs:
             sizes = sizes_of(self.types.get(node.inputs[0]))
             self.remember(node.outputs, lambda: [np.array(_measured(node, sizes), np.int64)])
         elif node.type in _FOLDED_TYPES and all(name in self.arrays for name in node.inputs if name):
-            shapes = [sizes_of(self.types[name]) for name in node.outputs]
-            if all(s is not None and None not in s and prod(size or 1 for size in s) <= _MOST_ELEMENTS for s in shapes):
+            shapes = [known_sizes(self.types[name]) for name in node.outputs]
+            if all(sizes is not None and prod(size or 1 for size in sizes) <= MOST_ELEMENTS for sizes in shapes):
                 self.remember(node.outputs, lambda: self.evaluate(node))
 
     def evaluate(self, node: Node) -> Any:
@@ -133,7 +164,8 @@ class Inference:
             ends = [
                 [helper.make_empty_tensor_value_info(n) for n in names if n] for names in (proto.input, proto.output)
             ]
-            self.evaluators[node] = evaluator(helper.make_graph([proto], "node", *ends), opsets=self.model.opsets)
+            graph = helper.make_graph([proto], "node", *ends)
+            self.evaluators[node] = evaluator(graph, opsets=self.model.opsets_of(node))
         feeds = {own: self.arrays[name] for own, name in zip(node.proto.input, node.inputs, strict=True) if name}
         return self.evaluators[node].run(None, feeds)
 
@@ -145,12 +177,3 @@ class Inference:
 
 def _measured(node: Node, sizes: Any) -> Any:
     return prod(sizes) if node.type == "Size" else sizes[node.attribute("start") : node.attribute("end")]
-
-
-def _unknowns(type_: Any) -> float:
-    if type_ is None:
-        return float("inf")
-    if type_.HasField("sequence_type"):
-        return _unknowns(type_.sequence_type.elem_type)
-    sizes = sizes_of(type_)
-    return 1e9 if sizes is None else sizes.count(None)

@@ -10,6 +10,7 @@ from typing import Any
 from ..ir.shapes import Dim
 from ..support.errors import InputError, at, quote, require, suggest
 from ..support.names import Names
+from .functions import OPSET_KEY, domain_of, inline_functions
 
 
 @dataclass(frozen=True)
@@ -56,6 +57,10 @@ class Model:
     opsets: dict[str, int]
     declared: dict[str, Any]  # the types that the file states
 
+    def opsets_of(self, node: Node) -> dict[str, int]:
+        version = node.metadata(OPSET_KEY)
+        return self.opsets | {domain_of(node.proto): int(version)} if version.isdecimal() else self.opsets
+
 
 def walk(nodes: Iterable[Node]) -> Iterator[Node]:
     for node in nodes:
@@ -64,17 +69,20 @@ def walk(nodes: Iterable[Node]) -> Iterator[Node]:
             yield from walk(body.nodes)
 
 
+def values_in(graph: Subgraph) -> list[str]:
+    """Those that it takes or makes, at any depth."""
+    inner = (name for node in graph.nodes for body in node.bodies for name in values_in(body))
+    return [*graph.inputs, *(name for node in graph.nodes for name in node.outputs if name), *inner]
+
+
 def parse_model(proto: Any) -> Model:
     if proto.functions:
-        try:
-            proto = require("onnx.inliner", "onnx").inline_local_functions(proto)
-        except Exception as error:  # the library raises several unrelated types
-            raise InputError(f"its local functions cannot be inlined: {error}") from None
+        proto = inline_functions(proto)
     parser = _Parser()
     graph = parser.subgraph(proto.graph, "graph", ChainMap())
     if not graph.outputs:
         raise InputError("the model has no outputs")
-    opsets = {"" if opset.domain == "ai.onnx" else _text(opset.domain): opset.version for opset in proto.opset_import}
+    opsets = {_text(domain_of(opset)): opset.version for opset in proto.opset_import}
     if not opsets:
         raise InputError("the model names no opset; it may have been cut short")
     return Model(graph, opsets, parser.declared)

@@ -1,29 +1,11 @@
 import random
 import tracemalloc
 
-import numpy as np
 import pytest
 
 import planner
 from planner.onnx import read_model
-
-onnx = pytest.importorskip("onnx")
-
-
-def parsed(text, opset=18, **weights):
-    model = onnx.parser.parse_model(f'<ir_version: 10, opset_import: ["": {opset}, "own": 1]> {text}')
-    for name, shape in weights.items():
-        model.graph.initializer.append(onnx.numpy_helper.from_array(np.ones(shape, "f"), name))
-    return model
-
-
-@pytest.fixture
-def load(tmp_path):
-    def load(model, **options):
-        onnx.save(model, tmp_path / "m.onnx", **options)
-        return planner.load(tmp_path / "m.onnx")
-
-    return load
+from tests.onnx.models import onnx, parsed
 
 
 def heads():
