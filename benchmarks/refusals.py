@@ -1,4 +1,4 @@
-"""Time and memory of `recompute plan` on files past the limits (target: 2 s and 300 MiB), and on very long chains.
+"""Time and memory of the command on files past the limits (target: 2 s and 300 MiB), and on very long chains.
 
 usage: python benchmarks/refusals.py [refusals|chains]
 """
@@ -70,6 +70,7 @@ REFUSALS: dict[str, Callable[[], Pieces]] = {
     "huge_product.json": lambda: with_shape(f'["{"999999999*" * 90}9"]'),
     "long_number.json": lambda: with_shape(f"[{'9' * MIB}]"),
     "high_rank.json": lambda: with_shape(f"[{'2,' * MIB}2]"),
+    "too_many_steps.plan": lambda: chain(['{"schedule": {"forward": ['], repeat('"fc1",' * 1000, 15_000), ['"fc1"]}}']),
 }
 CHAINS: dict[str, Callable[[], Pieces]] = {
     "chain.json": lambda: chain_graph(CHAIN_OPS),
@@ -96,7 +97,8 @@ def was_refused_in_time(found: Outcome) -> bool:
 def measure(path: Path, pieces: Pieces) -> Outcome:
     with gzip.open(path, "wt", compresslevel=6) if path.suffix == ".gz" else path.open("w") as file:
         file.writelines(pieces)
-    command = [sys.executable, "-m", "cli.main", "plan", str(path)]
+    arguments = ["check", "sample:mlp"] if path.suffix == ".plan" else ["plan"]
+    command = [sys.executable, "-m", "cli.main", *arguments, str(path)]
     started = time.perf_counter()
     with subprocess.Popen(command, stdout=subprocess.DEVNULL, stderr=subprocess.PIPE, text=True) as child:
         assert child.stderr

@@ -9,6 +9,7 @@ from typing import Any
 
 from ..ir.schedule import Schedule
 from ..ir.split import Split
+from ..support import limits
 from ..support.errors import InputError, at, quote, suggest
 from . import fields
 from .text import StrPath, read_json, source_name
@@ -34,7 +35,7 @@ def plan_text(document: Mapping[str, Any]) -> str:
 def read_plan(source: StrPath | Mapping[str, Any]) -> PlanFile:
     if isinstance(source, Mapping):
         return parse_plan(dict(source))
-    return parse_plan(read_json(source), source_name(source))
+    return parse_plan(read_json(source, is_plan=True), source_name(source))
 
 
 def parse_plan(document: Any, source: str = "plan") -> PlanFile:
@@ -63,7 +64,10 @@ def _schedule(stated: dict[str, Any]) -> Schedule:
             f'"schedule" is missing: a plan needs {{"schedule": {{"forward": [], "backward": []}}}}.{hint}'
         )
     phases = fields.record(stated["schedule"], '"schedule"', ("forward", "backward"))
-    return Schedule(*(fields.names(phases.get(key), f"schedule.{key}") for key in ("forward", "backward")))
+    forward, backward = (fields.names(phases.get(key), f"schedule.{key}") for key in ("forward", "backward"))
+    if len(forward) + len(backward) > limits.STEPS:
+        raise InputError(f'"schedule" has more than the limit of {limits.STEPS:,} steps')
+    return Schedule(forward, backward)
 
 
 def _splits(listed: Any) -> tuple[Split, ...]:

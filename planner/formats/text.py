@@ -1,4 +1,4 @@
-"""JSON from a file as people save it: gzipped, with a BOM, in UTF-16, or on standard input."""
+"""Strict JSON from a file or standard input, gzipped or not, within the limits on its size."""
 
 from __future__ import annotations
 
@@ -9,13 +9,12 @@ import os
 import re
 import sys
 import zlib
-from collections.abc import Iterator
-from pathlib import Path
-from typing import Any, NoReturn
+from collections.abc import Callable, Iterator
+from typing import Any
 
 from ..support import limits
 from ..support.collector import collector_paused
-from ..support.errors import InputError, quote, suggest
+from ..support.errors import InputError, no_such_file, quote
 
 StrPath = str | os.PathLike[str]
 
@@ -30,60 +29,49 @@ _SYNTAX_HINTS = (
     (re.compile(r"True|False|None"), "JSON spells these true, false and null."),
     (re.compile(r",?\s*[]}]"), "Remove the comma before the closing bracket, or add the missing item."),
     (re.compile(r"\s*\Z"), "The file ends early; it may have been cut short."),
-    (re.compile("[\u00a0\u200b\ufeff]"), "There is an invisible character here; retype it as a plain space."),
+    (re.compile("[\u00a0\u200b\ufeff\x1a]"), "There is an invisible character here; remove it."),
 )
-
-
-class _Unacceptable(Exception):
-    """JSON that Python's parser would let through: a duplicate key, NaN or Infinity."""
 
 
 def source_name(path: StrPath) -> str:
     return "standard input" if path == "-" else os.fspath(path)
 
 
-def read_json(path: StrPath) -> Any:
-    """Parse a file, or standard input for "-"."""
-    source = source_name(path)
-    return parse_json(_decode(_read_bytes(path), source), source)
-
-
-def parse_json(text: str, source: str) -> Any:
-    if not text or text.isspace():
-        raise InputError(f"{source}: the file is empty")
+def read_json(path: StrPath, *, is_plan: bool = False, may_hold_infinity: Callable[[Any], bool] | None = None) -> Any:
+    """Parse a file, or standard input for "-". `may_hold_infinity` is asked of a document with Infinity or NaN."""
+    source, data = source_name(path), _read_bytes(path, is_plan)
     try:
         with collector_paused():
-            return json.loads(text, object_pairs_hook=_unique_keys, parse_constant=_refuse)
+            return json.loads(data, cls=_StrictDecoder, may_hold_infinity=may_hold_infinity)
     except json.JSONDecodeError as error:
-        hint = next((f" {hint}" for pattern, hint in _SYNTAX_HINTS if pattern.match(text, error.pos)), "")
-        cause = error.msg.removesuffix(" at").removesuffix(" starting")
-        raise InputError(f"{source}: {_place(text, error.pos)}: not valid JSON: {cause}.{hint}") from None
-    except _Unacceptable:
-        raise InputError(f"{source}: {_find_unacceptable(text)}") from None
+        raise InputError(f"{source}: {_syntax_fault(error)}") from None
+    except UnicodeDecodeError as error:
+        line = error.object.count(b"\n", 0, error.start) + 1
+        cause = f"byte {error.object[error.start]:#04x} is not {error.encoding}. A JSON file in UTF-8 is expected."
+        raise InputError(f"{source}: line {line}: {cause}") from None
     except RecursionError:
         raise InputError(f"{source}: lists and objects may nest at most {limits.NESTING} deep") from None
     except ValueError:
         raise InputError(f"{source}: a number has thousands of digits") from None
 
 
-def _read_bytes(path: StrPath) -> bytearray:
+def _read_bytes(path: StrPath, is_plan: bool) -> bytearray:
     source = source_name(path)
     try:
         if path == "-":
-            return _read_bounded(sys.stdin.buffer, source)
+            return _read_bounded(sys.stdin.buffer, source, is_plan)
         with open(path, "rb") as stream:
-            return _read_bounded(stream, source)
+            return _read_bounded(stream, source, is_plan)
     except FileNotFoundError:
-        siblings = (entry.name for entry in Path(path).parent.glob("*"))
-        raise InputError(f"{source}: no such file.{suggest(Path(path).name, siblings)}") from None
+        raise no_such_file(source) from None
     except (gzip.BadGzipFile, zlib.error, EOFError) as error:
         raise InputError(f"{source}: the gzip data is damaged or cut short ({error})") from None
     except (OSError, ValueError) as error:
         raise InputError(f"{source}: cannot be read: {getattr(error, 'strerror', None) or error}") from None
 
 
-def _read_bounded(stream: Any, source: str) -> bytearray:
-    data, ops, objects, lists = bytearray(), 0, 0, 0
+def _read_bounded(stream: Any, source: str, is_plan: bool) -> bytearray:
+    data, ops, objects, lists, items = bytearray(), 0, 0, 0, 0
     for chunk in _chunks(stream, source):
         data += chunk
         if len(data) > limits.FILE_BYTES:
@@ -97,6 +85,9 @@ def _read_bounded(stream: Any, source: str) -> bytearray:
         if objects > limits.OBJECTS or lists > limits.LISTS:
             limit = f"{limits.OBJECTS:,} objects" if objects > limits.OBJECTS else f"{limits.LISTS:,} lists"
             raise InputError(f"{source}: more than the limit of {limit}")
+        # Beside its steps, a plan lists what it saves and what it recomputes.
+        if is_plan and (items := items + chunk.count(b",")) > limits.STEPS + 2 * limits.OPS:
+            raise InputError(f"{source}: more than the limit of {limits.STEPS:,} steps")
     return data
 
 
@@ -125,44 +116,58 @@ class _Counted(io.RawIOBase):
         return data
 
 
-def _decode(data: bytearray, source: str) -> str:
-    try:
-        return data.decode(json.detect_encoding(data)).strip("\ufeff\x1a")  # a second BOM, or DOS's end of file
-    except UnicodeDecodeError as error:
-        line = data.count(b"\n", 0, error.start) + 1
-        cause = f"byte {data[error.start]:#04x} is not {error.encoding}. A JSON file in UTF-8 is expected."
-        raise InputError(f"{source}: line {line}: {cause}") from None
+class _StrictDecoder(json.JSONDecoder):
+    """Refuses what Python's parser lets through: a duplicate key, NaN and Infinity."""
+
+    def __init__(self, may_hold_infinity: Callable[[Any], bool] | None) -> None:
+        super().__init__(object_pairs_hook=self._object, parse_constant=self._constant)
+        self.may_hold_infinity = may_hold_infinity
+        self.has_duplicate = self.has_constant = False
+
+    def decode(self, s: str, *_: Any) -> Any:
+        document = super().decode(s)
+        # The hooks are not told where they are, so the text is scanned for the place.
+        if self.has_duplicate:
+            raise next(_duplicate_keys(s))
+        if self.has_constant and not (self.may_hold_infinity and self.may_hold_infinity(document)):
+            found = next(match for match in _STRUCTURE.finditer(s) if match[0] in ("NaN", "Infinity", "-Infinity"))
+            raise _Unacceptable(f"{found[0]} is not a JSON number. Give a finite one.", s, found.start())
+        return document
+
+    def _object(self, pairs: list[tuple[str, Any]]) -> dict[str, Any]:
+        if len(result := dict(pairs)) != len(pairs):
+            self.has_duplicate = True
+        return result
+
+    def _constant(self, spelling: str) -> float:
+        self.has_constant = True
+        return float(spelling)
 
 
-def _unique_keys(pairs: list[tuple[str, Any]]) -> dict[str, Any]:
-    result = dict(pairs)
-    if len(result) != len(pairs):
-        raise _Unacceptable
-    return result
+class _Unacceptable(json.JSONDecodeError):
+    """Its message is ours, and needs no hint."""
 
 
-def _refuse(_constant: str) -> NoReturn:
-    raise _Unacceptable
-
-
-def _find_unacceptable(text: str) -> str:
-    """The parser's hooks are not told where they are, so scan the text for the place."""
+def _duplicate_keys(text: str) -> Iterator[_Unacceptable]:
     open_objects: list[set[str]] = []
     for match in _STRUCTURE.finditer(text):
         if match[0] == "{":
             open_objects.append(set())
         elif match[0] == "}":
             open_objects.pop()
-        elif not match[1]:
-            return f"{_place(text, match.start())}: {match[0]} is not a JSON number. Give a finite one."
         elif match[2]:
-            key = json.loads(match[1])
-            if key in open_objects[-1]:
-                return f"{_place(text, match.start())}: duplicate key {quote(key)}. Remove or rename one of the two."
+            if (key := json.loads(match[1])) in open_objects[-1]:
+                yield _Unacceptable(
+                    f"duplicate key {quote(key)}. Remove or rename one of the two.", text, match.start()
+                )
             open_objects[-1].add(key)
-    raise AssertionError("the parser refused what the scan accepts")
 
 
-def _place(text: str, position: int) -> str:
-    line, line_start = text.count("\n", 0, position) + 1, text.rfind("\n", 0, position)
-    return f"line {line}, column {position - line_start}"
+def _syntax_fault(error: json.JSONDecodeError) -> str:
+    place = f"line {error.lineno}, column {error.colno}"
+    if isinstance(error, _Unacceptable):
+        return f"{place}: {error.msg}"
+    if not error.doc or error.doc.isspace():
+        return "the file is empty"
+    hint = next((f" {hint}" for pattern, hint in _SYNTAX_HINTS if pattern.match(error.doc, error.pos)), "")
+    return f"{place}: not valid JSON: {error.msg.removesuffix(' at').removesuffix(' starting')}.{hint}"

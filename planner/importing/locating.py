@@ -2,18 +2,16 @@
 
 from __future__ import annotations
 
-import json
 import os
 import re
-from contextlib import suppress
-from pathlib import Path
 from typing import Any
 
 from ..formats.text import read_json
-from ..support.errors import InputError, suggest
+from ..support.errors import InputError, no_such_file
 from .options import ImportOptions
 
-_SCRIPT = re.compile(r"(.+\.py)(?::+[^/\\]*)?", re.IGNORECASE)
+_SCRIPT = re.compile(r"(.+?\.py)(?::+([^/\\]*))?", re.IGNORECASE)
+_FOLDERS = re.compile(r"""(?<![^\s'"`(=])(?:/|[A-Za-z]:\\|\\)(?:[^\s'"`/\\]+[/\\])*(?=[^\s/\\])""")
 _HUB_NAME = re.compile(r"\w[\w.-]*(/\w[\w.-]*)?")
 _FILE_SUFFIX = re.compile(r"\.[a-z]{2,5}$", re.IGNORECASE)
 
@@ -22,30 +20,51 @@ def is_script(source: str) -> bool:
     return bool(_SCRIPT.fullmatch(source))
 
 
-def locate(source: str, options: ImportOptions, names_need_sizes: bool = True) -> str:
-    """The source, or the file it stands for. So that no typo is looked up on the hub, a name needs a size."""
+def split_script(source: str) -> tuple[str, str]:
+    """The file and the function of `train.py:build`. The function is `build` unless named."""
+    match = _SCRIPT.fullmatch(source)
+    assert match is not None
+    return match[1], (match[2] or "build").strip().removesuffix("()")
+
+
+def file_of(source: str) -> str:
+    """The file that a source is read from, which need not exist. Every reader finds it by this rule."""
     if source.startswith("sample:") and not os.path.exists(source):
         from .samples import sample_path
 
         return str(sample_path(source))
     if os.path.isdir(source):
-        return _configuration_in(source)
-    if source != "-" and not ((options.sizes or not names_need_sizes) and _could_be_on_hub(source)):
-        _require_file(script[1] if (script := _SCRIPT.fullmatch(source)) else source)
-    return source
+        return os.path.join(source, "config.json")
+    return split_script(source)[0] if is_script(source) else source
+
+
+def locate(source: str, options: ImportOptions, names_need_sizes: bool = True) -> str:
+    """The source, or the file it stands for. So that no typo is looked up on the hub, a name needs a size."""
+    path = file_of(source)
+    if os.path.isdir(source):
+        if not os.path.exists(path):
+            raise InputError(f"{source}: this is a folder, and has no config.json. Name a graph file or a model.")
+        return path
+    may_be_name = _could_be_on_hub(path)
+    if not (path == "-" or os.path.exists(path) or (may_be_name and (options.sizes or not names_need_sizes))):
+        raise no_such_file(path, " For a Hugging Face model of that name, add --batch and --seq." * may_be_name)
+    return source if is_script(source) else path
+
+
+def without_folders(text: str, source: str) -> str:
+    """For what goes into a graph, which is made to be shared: each path is cut to its file's name."""
+    if os.path.isfile(path := file_of(source)):
+        text = text.replace(path, os.path.basename(path))
+    # The usual folders go first, since the pattern cannot tell where a path with a space in it ends.
+    folders = {os.path.dirname(os.path.realpath(path)), os.getcwd(), os.path.expanduser("~")}
+    for folder in sorted(folders, key=len, reverse=True):
+        text = text.replace(folder.rstrip(os.sep) + os.sep, os.sep)
+    return _FOLDERS.sub("", text)
 
 
 def read_source_json(path: str) -> Any:
     """Strict JSON, except that a Hugging Face configuration may hold Infinity, as some on the hub do."""
-    try:
-        return read_json(path)
-    except InputError as error:
-        if "is not a JSON number" in str(error) and os.path.basename(path) == "config.json":
-            with suppress(OSError, ValueError, RecursionError):
-                content = json.loads(Path(path).read_bytes())
-                if is_configuration(content):
-                    return content
-        raise
+    return read_json(path, may_hold_infinity=is_configuration)
 
 
 def is_configuration(content: Any) -> bool:
@@ -55,22 +74,3 @@ def is_configuration(content: Any) -> bool:
 def _could_be_on_hub(source: str) -> bool:
     folder = os.path.dirname(source)
     return bool(_HUB_NAME.fullmatch(source)) and not _FILE_SUFFIX.search(source) and not os.path.isdir(folder)
-
-
-def _configuration_in(folder: str) -> str:
-    path = os.path.join(folder, "config.json")
-    if not os.path.exists(path):
-        raise InputError(f"{folder}: this is a folder, and has no config.json. Name a graph file or a model.")
-    return path
-
-
-def _require_file(path: str) -> None:
-    if os.path.exists(path):
-        return
-    try:
-        hint = suggest(os.path.basename(path), sorted(os.listdir(Path(path).parent)))
-    except (OSError, ValueError):
-        hint = ""
-    if not hint and _could_be_on_hub(path):
-        hint = " For a Hugging Face model of that name, add --batch and --seq."
-    raise InputError(f"{path}: no such file.{hint}")

@@ -15,6 +15,7 @@ from types import ModuleType
 from typing import Any
 
 from ..support.errors import InputError, PlannerError, quote, require, suggest
+from .locating import split_script
 
 _OUR_FOLDER = Path(__file__).resolve().parents[1]
 _LONGEST_CAUSE = 400
@@ -26,7 +27,7 @@ class Script:
 
     def __init__(self, source: str) -> None:
         self.source = source
-        path, self.function = split_source(source)
+        path, self.function = split_script(source)
         self.path = Path(path).resolve()
         self._found: Callable[..., Any] | None = None
 
@@ -70,14 +71,6 @@ class Script:
         names = [name for name, item in vars(module).items() if inspect.isfunction(item)]
         hint = suggest(self.function, names) or " Name a function that returns a model and its example inputs."
         raise InputError(f"{self.source}: {self.path.name} has no function {quote(self.function)}.{hint}")
-
-
-def split_source(source: str) -> tuple[str, str]:
-    """The file and the function of `train.py:build`. The function is `build` unless named."""
-    if source.lower().endswith(".py"):
-        return source, "build"
-    path, _, function = source.rpartition(":")
-    return path.rstrip(":"), function.strip().removesuffix("()")
 
 
 @contextmanager

@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import importlib
 import json
+import os
 from collections.abc import Iterable, Iterator
 from contextlib import contextmanager
 from typing import Any
@@ -50,6 +51,16 @@ def suggest(word: str, known: Iterable[str]) -> str:
         candidates.sort(key=lambda name: len(letters.symmetric_difference(name)) + abs(len(name) - len(word)))
     close = difflib.get_close_matches(word, candidates[:_MOST_CANDIDATES], n=1)
     return f" Did you mean {quote(spelled[close[0]])}?" if close else ""
+
+
+def no_such_file(path: str, otherwise: str = "") -> InputError:
+    """With the closest name in its folder or, if none is close, the hint `otherwise`."""
+    folder, name = os.path.split(path)
+    try:
+        neighbours = sorted(os.listdir(folder or os.curdir))
+    except (OSError, ValueError):
+        neighbours = []
+    return InputError(f"{path}: no such file.{suggest(name, neighbours) or otherwise}")
 
 
 def require(module: str, extra: str) -> Any:

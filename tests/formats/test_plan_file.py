@@ -2,8 +2,9 @@ import re
 
 import pytest
 
-from planner.formats.plan_file import parse_plan
+from planner.formats.plan_file import parse_plan, read_plan
 from planner.ir.schedule import Schedule
+from planner.support import limits
 from planner.support.errors import InputError
 
 
@@ -33,3 +34,16 @@ def test_digits_in_quotes_are_read():
 def test_a_bad_plan_is_refused_with_its_cause(plan, message):
     with pytest.raises(InputError, match=rf"^p\.json: .*{re.escape(message)}"):
         parse_plan(plan, "p.json")
+
+
+def test_the_steps_of_both_phases_count_towards_the_limit(monkeypatch):
+    monkeypatch.setattr(limits, "STEPS", 4)
+    assert len(parse_plan({"schedule": {"forward": ["a"] * 2, "backward": ["b"] * 2}}).schedule.steps) == 4
+    with pytest.raises(InputError, match="more than the limit of 4 steps"):
+        parse_plan({"schedule": {"forward": ["a"] * 2, "backward": [["b"] * 3]}})
+
+
+def test_far_too_many_steps_are_refused_before_the_file_is_parsed(tmp_path):
+    (tmp_path / "p.json").write_text('{"schedule": {"forward": [' + '"a",' * 2 * limits.STEPS + "broken")
+    with pytest.raises(InputError, match=r"p\.json: more than the limit of 2,000,000 steps"):
+        read_plan(tmp_path / "p.json")

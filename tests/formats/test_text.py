@@ -14,7 +14,6 @@ TEXT = json.dumps(DOCUMENT, indent=2, ensure_ascii=False)
 SAVED = {
     "plain": TEXT.encode(),
     "crlf": TEXT.replace("\n", "\r\n").encode(),
-    "dos_end_of_file": TEXT.encode() + b"\x1a",
     **{encoding: TEXT.encode(encoding) for encoding in ("utf-8-sig", "utf-16", "utf-16-le", "utf-16-be", "utf-32")},
     "gzip": gzip.compress(TEXT.encode()),
     "gzip_of_utf_16": gzip.compress(TEXT.encode("utf-16")),
@@ -50,6 +49,8 @@ def test_a_file_reads_the_same_however_it_was_saved_or_piped(way, read, monkeypa
         (b"// note\n{}", "JSON has no comments"),
         (b'{"a": [1', "may have been cut short"),
         ('{"a":\u00a01}'.encode(), "invisible character"),
+        (b'{"a": 1}\x1a', "line 1, column 9: not valid JSON: Extra data. There is an invisible character"),
+        ('{"a": 1,\n"a": 2}'.encode("utf-16"), 'line 2, column 1: duplicate key "a"'),
         (b'{"a": {"b": 1},\n "b": "{", "\\u0061": 2}', 'line 2, column 12: duplicate key "a"'),
         (b'{"NaN": "NaN", "a": NaN}', "line 1, column 21: NaN is not a JSON number"),
         (b"[-Infinity]", "-Infinity is not a JSON number"),

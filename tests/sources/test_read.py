@@ -7,7 +7,7 @@ from click.testing import CliRunner
 
 import planner
 from cli.main import recompute
-from planner.sources.read import read_source_json
+from planner.importing.locating import read_source_json
 from tests.builders import document
 
 CONVOLUTION = document(
