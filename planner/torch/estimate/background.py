@@ -10,6 +10,8 @@ from typing import TypeVar
 
 import torch
 
+from ...support.termination import end_with_parent
+
 Result = TypeVar("Result")
 
 
@@ -20,6 +22,9 @@ def started(work: Callable[[], Result]) -> Callable[[], Result]:
     receiver, sender = multiprocessing.Pipe(duplex=False)
 
     def run() -> None:
+        parent = multiprocessing.parent_process()
+        assert parent is not None
+        end_with_parent(parent.join)
         torch.set_num_threads(1)  # OpenMP's threads do not survive a fork
         with suppress(Exception, KeyboardInterrupt):
             sender.send(work())
