@@ -7,7 +7,7 @@ from dataclasses import asdict, dataclass, field
 from typing import Any
 
 from ..cost.allocator import usable_bytes
-from ..cost.devices import COLLECTIVES_BYTES, CONTEXT_BYTES, Device, parse_device
+from ..cost.devices import Device, parse_device
 from ..cost.optimizers import optimizer_named
 from ..pipeline.request import budget_in_bytes
 from ..support.documents import Document
@@ -44,12 +44,13 @@ class Question:
 
     def outside_bytes(self, cards: int) -> int:
         """What the process holds on the card outside PyTorch's allocator."""
-        return CONTEXT_BYTES + (cards > 1) * COLLECTIVES_BYTES if self.rates.card else 0
+        card = self.rates.card
+        return card.memory_bytes - card.free_bytes(cards > 1) if card else 0
 
     def limits(self, cards: int, eager_bytes: int) -> tuple[int, int | None]:
         """The most that may be allocated, and the most that may be reserved. A budget above the card's lifts both."""
         card = self.rates.card
-        free_bytes = card.memory_bytes - self.outside_bytes(cards) if card else 0
+        free_bytes = card.free_bytes(cards > 1) if card else 0
         budget_bytes = usable_bytes(free_bytes) if self.budget is None else budget_in_bytes(self.budget, eager_bytes)
         return budget_bytes, free_bytes if card and budget_bytes <= free_bytes else None
 

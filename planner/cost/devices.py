@@ -24,6 +24,10 @@ class Card:
     tensor_share: float  # of the peak rate, that large 16-bit and TF32 products achieve
     single_share: float  # the same for float32 products
 
+    def free_bytes(self, is_sharded: bool = False) -> int:
+        """What a process that has the card to itself can hand to its allocator."""
+        return self.memory_bytes - CONTEXT_BYTES - is_sharded * COLLECTIVES_BYTES
+
     @property
     def blas_workspace_bytes(self) -> int:
         """cuBLAS keeps this much for each thread that multiplies."""
@@ -45,6 +49,10 @@ class Device:
         if bits <= 16:
             return self.half_flops_per_s
         return self.card.tf32_flops_per_s if self.card and self.tf32 and bits == 32 else self.single_flops_per_s
+
+    def computing_bits(self, dtype: str, bits: int) -> int:
+        """The width that operands of this type are computed at. A card before Ampere widens bfloat16 to float32."""
+        return 32 if dtype == "bfloat16" and self.card and self.card.capability < 8 else bits
 
     def with_tf32(self) -> Device:
         """As after `torch.set_float32_matmul_precision("high")`."""

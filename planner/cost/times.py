@@ -43,7 +43,7 @@ def estimate_time_us(
     if flops is None and kind in _FLOP_COUNTERS:
         results = [shape for name in op.outputs if (shape := shape_of(name)) is not None]
         flops = count_flops(op.op, shapes, results)
-    bits = _operand_bits(op, values, sizes) if flops or device.card else 16
+    bits = _operand_bits(op, values, sizes, device) if flops or device.card else 16
     row_lengths = tuple(length for shape in shapes if len(shape) > 1 for length in shape[-2:])
     is_broadcast = kind is Kind.POINTWISE and len(set(shapes)) > 1
     return kernel_time_us(Work(kind, moved, flops or 0, bits, row_lengths, is_broadcast), device)
@@ -66,10 +66,10 @@ def _bytes_read(op: Op, kind: Kind, written: int, values: Mapping[str, Value], s
     return min(read, written) if base_name(op.op) in READS_PART else read
 
 
-def _operand_bits(op: Op, values: Mapping[str, Value], sizes: Mapping[str, int]) -> int:
+def _operand_bits(op: Op, values: Mapping[str, Value], sizes: Mapping[str, int], device: Device) -> int:
     largest = max(op.inputs or op.outputs, key=sizes.__getitem__, default=None)
-    dtype = None if largest is None else values[largest].dtype
-    return BITS.get(dtype or "", 16)
+    dtype = "" if largest is None else values[largest].dtype or ""
+    return device.computing_bits(dtype, BITS.get(dtype, 16))
 
 
 def _is_gradient(name: str) -> bool:

@@ -2,9 +2,11 @@ from math import prod
 
 import pytest
 
+import planner
 from planner.cost.devices import Device, parse_device
 from planner.cost.times import estimate_time_us
 from planner.ir.graph import Op, Value
+from tests.builders import document
 
 ONE_FLOP_A_MICROSECOND = Device("flops", 1e6, 1e6, 1e30)
 ONE_BYTE_A_MICROSECOND = Device("bytes", 1e30, 1e30, 1e6)
@@ -75,3 +77,12 @@ def test_misaligned_rows_slow_only_tensor_cores():
 
 def test_tiny_op_costs_a_kernel_launch():
     assert time_us(parse_device("a100"), "add", [(1,)], [(1,)]).expected == pytest.approx(2, abs=0.001)
+
+
+@pytest.mark.parametrize(("card", "like"), [("t4", "float32"), ("v100", "float32"), ("a100", "float16")])
+def test_bfloat16_runs_at_the_float32_rate_on_a_card_without_it(card, like):
+    def product_us(dtype):
+        graph = planner.load(document(["y = matmul x w"], sizes=dict.fromkeys("xwy", f"{dtype}[8192, 8192]")))
+        return planner.inspect(graph, device=card).times_us["y"]
+
+    assert product_us("bfloat16") == pytest.approx(product_us(like), rel=0.01)

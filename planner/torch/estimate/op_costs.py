@@ -40,9 +40,7 @@ def cost_of(op: Any, args: Any, kwargs: Any, results: Sequence[Any], device: Dev
     elif name in READS_PART or name in _LOSS_PICKERS:
         read = min(read, written)
     largest = max(inputs or outputs, key=torch.Tensor.numel)
-    bits = 8 * largest.element_size()
-    if largest.dtype is torch.bfloat16 and device.card and device.card.capability < 8:
-        bits = 32  # such a card computes bfloat16 in float32
+    bits = device.computing_bits(str(largest.dtype).removeprefix("torch."), 8 * largest.element_size())
     flops = _flops(op, op_type, args, kwargs, inputs, outputs)
     matrices = [tensor for tensor in (*inputs, *outputs) if tensor.dim() > 1]
     rows = tuple(max(tensor.stride()[-2:]) for tensor in matrices) if kind is Kind.MATMUL else ()
