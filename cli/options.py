@@ -3,9 +3,7 @@
 from __future__ import annotations
 
 import os
-import sys
 from collections.abc import Callable
-from contextlib import suppress
 from typing import Any, TypeVar
 
 import click
@@ -39,17 +37,19 @@ def checked_by(check: Callable[[str], object]) -> Callable[[click.Context, click
     return callback
 
 
-def check_size_or_share(text: str) -> None:
-    from recompute_planner.text import parse_share, parse_size
+def check_limit(text: str) -> None:
+    """Any budget but min."""
+    from recompute_planner.text import means_device, parse_share, parse_size
 
-    (parse_share if "%" in text else parse_size)(text)
+    if not means_device(text):
+        (parse_share if "%" in text else parse_size)(text)
 
 
 def _check_budget(text: str) -> None:
     from recompute_planner.text import means_lowest
 
     if not means_lowest(text):
-        check_size_or_share(text)
+        check_limit(text)
 
 
 def _check_share(text: str) -> None:
@@ -105,7 +105,7 @@ budget_option = click.option(
     "--budget",
     metavar="SIZE",
     callback=checked_by(_check_budget),
-    help="The most the peak may be: 24GiB, 60% of the baseline's, or min.",
+    help="The most the peak may be: 24GiB, 60% of the baseline's, min, or device for what the card leaves.",
 )
 slowdown_option = click.option(
     "--max-slowdown", metavar="PERCENT", callback=checked_by(_check_share), help="The most time to add, such as 10%."
@@ -123,7 +123,7 @@ size_options = together(
         metavar="NAME",
         callback=checked_by(_check_device),
         shell_complete=_complete_device,
-        help="Estimate missing op times for this card (default a100), or for rates such as 100TFLOPS,900GB/s.",
+        help="The card, for op times and --budget device (default a100), or rates such as 100TFLOPS,900GB/s.",
     ),
     click.option(
         "--optimizer",
@@ -169,18 +169,14 @@ def refuse_two_goals(budget: str | None, max_slowdown: str | None) -> None:
 
 def refuse_overwriting(source: str, *outputs: str | None) -> None:
     """Before any work is done, so that a long search does not end in an error."""
-    from recompute_planner.text import check_writable
+    from recompute_planner.text import check_not_input, check_writable
 
     targets = [output if output == "-" else os.path.realpath(output) for output in outputs if output]
     if len(set(targets)) < len(targets):
         raise click.UsageError("Two outputs would go to the same place.")
-    # A source may stand for a file: train.py:build, or a folder with a config.json.
-    files = list(filter(os.path.isfile, (source, source.rpartition(":")[0], os.path.join(source, "config.json"))))
-    inputs = list(map(os.stat, files))
-    if source == "-":
-        with suppress(OSError, ValueError):  # a stream with no file behind it
-            inputs.append(os.fstat(sys.stdin.fileno()))
     for output in (output for output in outputs if output and output != "-"):
-        if os.path.isfile(output) and any(os.path.samestat(given, os.stat(output)) for given in inputs):
-            raise click.UsageError(f"{output!r} is the input too, and writing to it would lose that.")
+        try:
+            check_not_input(output, source)
+        except InputError as error:
+            raise click.UsageError(str(error)) from None
         check_writable(output)

@@ -7,6 +7,7 @@ from __future__ import annotations
 
 import os
 from collections.abc import Callable, Mapping, Sequence
+from dataclasses import replace
 from threading import Event
 from typing import TYPE_CHECKING, Any, Unpack
 
@@ -14,6 +15,7 @@ from .formats.text import StrPath
 from .ir.graph import Graph
 from .memory.problem import prepare
 from .memory.simulate import simulate
+from .pipeline.card import with_card_notes
 from .pipeline.planning import plan_for, with_hints
 from .pipeline.replay import replay_file
 from .pipeline.request import Budget, Options, PlanSource, SizeOptions, make_request
@@ -21,7 +23,8 @@ from .pipeline.result import Plan
 from .solvers.task import Progress
 from .sources.read import read_source
 from .support.documents import Document
-from .support.errors import InputError, require_installed
+from .support.errors import InputError, quote, require_installed
+from .support.units import means_device
 
 if TYPE_CHECKING:
     from .analysis.estimate import Estimate
@@ -60,8 +63,9 @@ def plan(
 
     A budget that is not met raises nothing: the plan then has the lowest peak found, and `fits` is false.
     """
-    request = make_request(**{name: item for name, item in locals().items() if name != "graph"})
-    return with_hints(plan_for(prepare(_checked(graph), request.settings), request), request)
+    _checked(graph)
+    request = make_request(**locals())
+    return with_card_notes(with_hints(plan_for(prepare(graph, request.settings), request), request))
 
 
 def check(graph: Graph, plan: PlanSource, *, any_graph: bool = False, **options: Unpack[SizeOptions]) -> Plan:
@@ -71,7 +75,7 @@ def check(graph: Graph, plan: PlanSource, *, any_graph: bool = False, **options:
     """
     request = make_request(plan=plan, **options)
     assert request.file is not None
-    return replay_file(_checked(graph), request.file, request.settings, any_graph)
+    return with_card_notes(replay_file(_checked(graph), request.file, request.settings, any_graph))
 
 
 def plan_modules(
@@ -87,34 +91,31 @@ def plan_modules(
 
     if budget is None and max_slowdown is None and not checkpoint:
         raise InputError('give a budget, such as "24GiB" or "min", a largest slowdown, or the modules to checkpoint')
-    request, patterns = make_request(budget, **options), [checkpoint] if isinstance(checkpoint, str) else checkpoint
+    request = make_request(budget, _checked(graph), **options)
     if request.split:
         raise InputError("whole-module checkpoints cannot split ops. Leave out split=True, or use plan.")
-    problem = prepare(_checked(graph), request.settings)
-    return module_plan.plan_modules(problem, budget, max_slowdown, request.control, patterns)
+    problem, patterns = prepare(graph, request.settings), [checkpoint] if isinstance(checkpoint, str) else checkpoint
+    found = module_plan.plan_modules(problem, request.budget, max_slowdown, request.control, patterns)
+    return replace(found, plan=with_card_notes(found.plan))
 
 
 def frontier(source: Graph | Plan, *, points: int = 12, **options: Unpack[Options]) -> Frontier:
     """About that many plans, from the baseline's peak down to the lowest. A plan brings its graph and its settings."""
-    from .analysis.frontier import trace_frontier
+    from .analysis.frontier import against_the_card, trace_frontier
 
     if not 2 <= points <= 200:
         raise InputError(f"a frontier has from 2 to 200 points, not {points}")
     request = make_request(**options)
     if isinstance(source, Plan):
-        return trace_frontier(
-            source._before.problem,
-            request.control,
-            points,
-            [source],
-            request.split or source.could_split or bool(source.splits),
-        )
-    return trace_frontier(prepare(_checked(source), request.settings), request.control, points, split=request.split)
+        split = request.split or source.could_split or bool(source.splits)
+        return against_the_card(trace_frontier(source._before.problem, request.control, points, [source], split))
+    problem = prepare(_checked(source), request.settings)
+    return against_the_card(trace_frontier(problem, request.control, points, split=request.split))
 
 
 def fit(
     graph: Graph,
-    budget: int | str,
+    budget: int | str = "device",
     over: str = "batch",
     *,
     max_slowdown: float | str | None = None,
@@ -123,8 +124,10 @@ def fit(
     """The largest size of the dimension `over` that fits the budget, with and without a plan."""
     from .analysis.fit import fit
 
-    request = make_request(budget, **options)
-    return fit(_checked(graph), budget, over, request.settings, max_slowdown, request.control, request.split)
+    request = make_request(budget, _checked(graph), **options)
+    if request.budget is None or request.wants_lowest:
+        raise InputError(f'fit needs a size, a share or "device" as its budget, not {quote(budget)}')
+    return fit(graph, request.budget, over, request.settings, max_slowdown, request.control, request.split)
 
 
 def explain(
@@ -141,10 +144,10 @@ def explain(
 
     if (plan is not None or isinstance(source, Plan)) and (budget is not None or max_slowdown is not None):
         raise InputError("a plan states its own budget: give either the plan or a goal")
-    request = make_request(budget, max_slowdown=max_slowdown, plan=plan, **options)
     if isinstance(source, Plan):
-        return explain.explain_plan(source, name, request)
-    return explain.explain(_checked(source), name, request)
+        return explain.explain_plan(source, name, make_request(plan=plan, **options))
+    request = make_request(budget, _checked(source), max_slowdown=max_slowdown, plan=plan, **options)
+    return explain.explain(source, name, request)
 
 
 def inspect(source: Graph | Plan, **options: Unpack[SizeOptions]) -> Timeline:
@@ -177,17 +180,27 @@ def estimate(
     from .analysis.estimate import Question
     from .sources.estimating import estimate_source
 
+    budget = None if means_device(budget) else budget
     question = Question(device, budget, optimizer, accumulate, tf32, split, None if html is None else os.fspath(html))
     return estimate_source(source, inputs, question, import_options)
 
 
-def verify(source: str, *, steps: int = 3, import_options: Mapping[str, Any] | None = None, **options: Any) -> Document:
-    """Run a PyTorch model's step eagerly and under a plan, in a process of its own, as `recompute verify` does."""
+def verify(
+    source: StrPath, *, steps: int = 3, import_options: Mapping[str, Any] | None = None, **options: Any
+) -> Document:
+    """Run a PyTorch model's step eagerly and under a plan, in a process of its own, as `recompute verify` does.
+
+    It checks `planner.torch.apply`, or the compile backend if `runtime="compile"` or an option that only that has.
+    """
     from .importing.child import run_in_child
 
     require_installed("torch", "torch")
     report: Document = run_in_child(
-        "torch.trial:verify_source", source=source, options=dict(import_options or {}), steps=steps, **options
+        "torch.trial:verify_source",
+        source=os.fspath(source),
+        options=dict(import_options or {}),
+        steps=steps,
+        **options,
     )
     return report
 

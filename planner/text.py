@@ -11,8 +11,9 @@ from .cost.optimizers import OPTIMIZERS, optimizer_named
 from .formats.output import check_writable, write_text
 from .importing.samples import sample_path, sample_paths
 from .ir.optypes import base_name
+from .sources.outputs import check_not_input
 from .support.names import counted, listed, printable
-from .support.units import format_bytes, format_change, format_time, means_lowest, parse_share, parse_size
+from .support.units import format_bytes, format_change, format_time, means_device, means_lowest, parse_share, parse_size
 
 if TYPE_CHECKING:
     from .ir.graph import Graph
@@ -23,6 +24,7 @@ __all__ = [
     "DEVICES",
     "OPTIMIZERS",
     "base_name",
+    "check_not_input",
     "check_writable",
     "counted",
     "format_bytes",
@@ -31,6 +33,7 @@ __all__ = [
     "goal_text",
     "graph_text",
     "listed",
+    "means_device",
     "means_lowest",
     "miss_text",
     "optimizer_named",

@@ -15,8 +15,8 @@ from ..source_options import import_options, source_options
 @click.option(
     "--budget",
     metavar="SIZE",
-    callback=options.checked_by(options.check_size_or_share),
-    help="The most that may be allocated: 20GiB, or 60% of eager's peak. Default: what the card leaves.",
+    callback=options.checked_by(options.check_limit),
+    help="The most that may be allocated: 20GiB, 60% of eager's peak, or device (default): what the card leaves.",
 )
 @click.option("--optimizer", metavar="NAME", help="adamw, adamw-fused, adamw-8bit, adafactor, sgd and others.")
 @click.option("--accumulate", is_flag=True, help="Count the gradients held between micro-batches.")
@@ -30,6 +30,8 @@ def command(source: str, as_json: bool, **question: Any) -> None:
 
     SOURCE is a Hugging Face name, a config.json or train.py:build. No weights are read. Exits with 3 if no plan fits.
     """
+    if question["html"] == "-":
+        raise click.UsageError("--html needs a file's name here.")
     from recompute_planner import estimate
 
     from ..render.estimate import present

@@ -5,7 +5,7 @@ from __future__ import annotations
 from collections.abc import Iterator
 
 from recompute_planner import Fit
-from recompute_planner.text import format_bytes, split_sentences
+from recompute_planner.text import format_bytes, format_change, split_sentences
 
 from ..output import print_json
 from . import wording
@@ -17,12 +17,14 @@ _DEAR = 0.5  # well above what checkpointing every layer usually adds
 def present(found: Fit, as_json: bool) -> None:
     if as_json:
         print_json(found.to_json())
-        wording.warn((*found.notes, *([] if found.plan else [_limit(found)])))
+        wording.warn((*found.notes, *([] if found.plan else _limit(found))))
         return
     console, plan = make_console(), found.plan
-    others = "".join(f", {name}={size}" for name, size in found.beyond.dims.items() if name != found.over)
+    either = plan or found.beyond
+    assert either is not None
+    others = "".join(f", {name}={size}" for name, size in either.dims.items() if name != found.over)
     goal = f"budget {format_bytes(found.budget_bytes)}{others}. Figures are modelled."
-    console.print(title(found.beyond.name, goal))
+    console.print(title(either.name, goal))
     rows = table("", f"Largest {shortened(found.over, 20)}", "Peak", "Added time", right=(1, 2, 3))
     if found.peak_without_plan_bytes is None:
         rows.add_row("Without a plan", "none")
@@ -34,7 +36,7 @@ def present(found: Fit, as_json: bool) -> None:
         cells = [
             f"{found.largest:,}",
             format_bytes(plan.peak_bytes),
-            wording.change(plan.baseline.time_us, plan.time_us),
+            format_change(plan.baseline.time_us, plan.time_us),
         ]
     rows.add_row(plain(label), *cells, style="bold")
     console.print(rows)
@@ -48,13 +50,15 @@ def _verdicts(found: Fit) -> Iterator[tuple[str, str]]:
         needed = f"Without one, {found.over}={found.largest} needs {format_bytes(plan.baseline.peak_bytes)}."
         yield (f"A plan makes it {gain}. {needed}" if gain else f"Only a plan makes it fit. {needed}"), "green"
     yield from ((sentence, "") for sentence in (split_sentences(plan) if plan else ()))
-    yield _limit(found), "" if plan else "red"
+    yield from ((sentence, "" if plan else "red") for sentence in _limit(found))
     if plan and found.max_slowdown is None and plan.added_time > _DEAR:
         yield "The last sizes cost the most. Try --max-slowdown 30%.", "yellow"
 
 
-def _limit(found: Fit) -> str:
-    beyond = found.beyond
+def _limit(found: Fit) -> Iterator[str]:
+    """Why the next size does not fit. Where the model itself cannot take it, a note says so."""
+    if (beyond := found.beyond) is None:
+        return
     size, budget = f"{found.over}={beyond.dims[found.over]}", format_bytes(found.budget_bytes)
     if found.is_proved:
         floor = format_bytes(beyond.lower_bound_bytes or 0)
@@ -63,4 +67,4 @@ def _limit(found: Fit) -> str:
         peak = format_bytes(beyond.peak_bytes)
         within = "" if found.max_slowdown is None else " within that time"
         sentence = f"At {size}, the lowest peak found{within} is {'just over the budget' if peak == budget else peak}."
-    return sentence if found.plan else f"{sentence} `recompute explain --budget min` shows what holds it."
+    yield sentence if found.plan else f"{sentence} `recompute explain --budget min` shows what holds it."

@@ -12,6 +12,7 @@ from ..ir.modules import Modules
 from ..memory.policy import is_cheap, why_not_rerun
 from ..memory.problem import Problem, prepare
 from ..passes.overrides import OpFinder
+from ..pipeline.card import with_card_notes
 from ..pipeline.planning import plan_for, with_hints
 from ..pipeline.replay import replay_file
 from ..pipeline.request import Request
@@ -47,11 +48,12 @@ class Explanation:
 
 def explain(graph: Graph, name: str | None, request: Request) -> Explanation:
     if request.file is not None:
-        return explain_plan(replay_file(graph, request.file, request.settings, any_graph=True), name, request)
+        replayed = replay_file(graph, request.file, request.settings, any_graph=True)
+        return explain_plan(with_card_notes(replayed), name, request)
     problem = prepare(graph, request.settings)
     if name is not None:
         subjects(problem, name)  # a typo should not have to wait for the search
-    plan = with_hints(plan_for(problem, request), request)
+    plan = with_card_notes(with_hints(plan_for(problem, request), request))
     return Explanation(plan, explain_peak(plan) if name is None else explain_name(plan, name, request))
 
 

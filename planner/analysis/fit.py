@@ -4,7 +4,7 @@ from __future__ import annotations
 
 from collections.abc import Callable, Iterator
 from dataclasses import dataclass, replace
-from functools import lru_cache
+from functools import lru_cache, partial
 from typing import Any
 
 from ..cost.sizing import dimension_names
@@ -13,6 +13,7 @@ from ..ir.split import Split
 from ..memory.problem import Problem, prepare
 from ..memory.simulate import simulate
 from ..passes.settings import Settings
+from ..pipeline.card import with_card_notes
 from ..pipeline.planning import make_plan, notes_on, solved, task_for
 from ..pipeline.request import budget_in_bytes, slowdown_share
 from ..pipeline.result import Plan
@@ -34,19 +35,23 @@ class Fit:
     largest_without_plan: int
     peak_without_plan_bytes: int | None
     plan: Plan | None  # at `largest`
-    beyond: Plan  # the lowest peak found at the smallest size tried that does not fit
+    beyond: Plan | None  # the lowest peak at the smallest size tried that does not fit; None at the model's own limit
     notes: tuple[str, ...]
 
     @property
     def is_proved(self) -> bool:
         """Whether no plan at all fits the next size."""
+        if self.beyond is None:
+            return True
         is_next = self.largest == 0 or self.beyond.dims[self.over] == self.largest + 1
         return is_next and not self.beyond.could_split and (self.beyond.lower_bound_bytes or 0) > self.budget_bytes
 
     def to_json(self) -> dict[str, Any]:
         plan, beyond = self.plan, self.beyond
+        either = beyond or plan
+        assert either is not None
         return {
-            "name": beyond._problem.graph.name,
+            "name": either._problem.graph.name,
             "over": self.over,
             "budget_bytes": self.budget_bytes,
             "max_slowdown": self.max_slowdown,
@@ -58,8 +63,11 @@ class Fit:
             "added_time": plan and plan.added_time,
             "baseline": plan and dict(vars(plan.baseline)),
             "peak_without_plan_bytes": self.peak_without_plan_bytes,
-            "next": {"size": beyond.dims[self.over], "peak_bytes": beyond.peak_bytes},
-            "unbound_values": beyond.unbound_values,
+            "next": {
+                "size": beyond.dims[self.over] if beyond else self.largest + 1,
+                "peak_bytes": beyond and beyond.peak_bytes,
+            },
+            "unbound_values": either.unbound_values,
             **(plan._split_keys() if plan else {}),
             "notes": list(self.notes),
         }
@@ -82,7 +90,9 @@ def fit(
         raise InputError(f"a budget of {budget} needs a size to be a share of. Add --dim {over}=N, or give bytes.")
     start = bound or _START
     budget_bytes = budget_in_bytes(budget, sizes.baseline_peak(start))
-    plain = _largest(sizes.baseline_peak, budget_bytes, 0, start, lambda: False)
+    limit = min(_stated_size(graph, "largest_dims", over) or _LARGEST_SIZE, _LARGEST_SIZE)
+    search = partial(_largest, budget=budget_bytes, limit=limit)
+    plain = search(sizes.baseline_peak, known=0, first=start, stop=lambda: False)
     if plain == _LARGEST_SIZE:
         why = " ".join(notes_on(sizes.problem(start)))
         raise InputError(f"{graph.label}: the peak does not grow with {quote(over)}. {why}".rstrip())
@@ -91,15 +101,18 @@ def fit(
     # A quick search finds the neighbourhood, and the full one then has only a step or two to take.
     for effort in dict.fromkeys((0, control.effort)):
         lowest_peak = sizes.planner(replace(control, effort=effort))
-        largest = _largest(lowest_peak, budget_bytes, largest, largest + 1, lambda: control.should_stop)
+        largest = search(lowest_peak, known=largest, first=largest + 1, stop=lambda: control.should_stop)
         # Choosing splits takes many plans, so it is done only where the splits so far give out.
-        while split and not effort and sizes.choose_splits(largest + 1, control) <= budget_bytes:
-            largest = _largest(lowest_peak, budget_bytes, largest + 1, largest + 2, lambda: control.should_stop)
+        while split and not effort and largest < limit and sizes.choose_splits(largest + 1, control) <= budget_bytes:
+            largest = search(lowest_peak, known=largest + 1, first=largest + 2, stop=lambda: control.should_stop)
     plan = sizes.quickest(largest, budget_bytes, control, split) if largest else None
-    beyond = sizes.plans[min(size for size in sizes.plans if size > largest)]
-    if not (largest or split) and budget_bytes:
+    beyond = sizes.plans[min(size for size in sizes.plans if size > largest)] if largest < limit else None
+    if beyond and not (largest or split) and budget_bytes:
         beyond = with_split_hint(beyond, budget_bytes, control)
-    notes = tuple(dict.fromkeys((*(plan or beyond).notes, *_notes(beyond._problem, over, largest))))
+    plan = plan and with_card_notes(plan)
+    shown = plan or beyond
+    assert shown is not None
+    notes = tuple(dict.fromkeys((*shown.notes, *_notes(shown._problem, over, largest))))
     share = None if max_slowdown is None else slowdown_share(max_slowdown)
     return Fit(
         over, budget_bytes, share, largest, plain, sizes.baseline_peak(plain) if plain else None, plan, beyond, notes
@@ -172,15 +185,22 @@ class _Sizes:
         return plan
 
 
-def _largest(peak_at: Callable[[int], int], budget: int, known: int, first: int, stop: Callable[[], bool]) -> int:
-    """The largest size that fits, given one that does (or 0) and a larger one to try first.
+def _largest(
+    peak_at: Callable[[int], int],
+    budget: int,
+    known: int,
+    first: int,
+    stop: Callable[[], bool],
+    limit: int = _LARGEST_SIZE,
+) -> int:
+    """The largest size up to `limit` that fits, given one that does (or 0) and a larger one to try first.
 
     The peak is close to a line in the size, so each guess comes from the last two tries.
     """
-    low, high, found, size = known, _LARGEST_SIZE + 1, known, first
+    low, high, found, size = known, limit + 1, known, min(first, limit)
     tries: list[tuple[int, int]] = []
     widths = [high - low]
-    while high - low > 1 and not (stop() and high <= _LARGEST_SIZE):
+    while high - low > 1 and not (stop() and high <= limit):
         try:
             tries.append((size, peak_at(size)))
         except _TooSmall:
@@ -190,7 +210,7 @@ def _largest(peak_at: Callable[[int], int], budget: int, known: int, first: int,
         widths.append(high - low)
         is_stuck = len(widths) > 3 and 2 * widths[-1] > widths[-4]
         guess = _on_the_line(tries[-2:], budget)
-        if high > _LARGEST_SIZE:
+        if high > limit:
             guess = min(max(guess or low * _MOST_GROWTH, 2 * low if len(widths) > 5 else 0), low * _MOST_GROWTH)
         elif is_stuck or guess is None:
             guess = (low + high) // 2
@@ -207,9 +227,17 @@ def _on_the_line(tries: list[tuple[int, int]], budget: int) -> int | None:
     return far + (budget - far_peak) * (far - near) // (far_peak - near_peak)
 
 
+def _stated_size(graph: Graph, key: str, over: str) -> int | None:
+    """From the graph's `meta`, which may hold anything."""
+    sizes = graph.meta.get(key)
+    size = sizes.get(over) if isinstance(sizes, dict) else None
+    return size if type(size) is int and size > 0 else None
+
+
 def _notes(problem: Problem, over: str, largest: int) -> Iterator[str]:
-    limits = problem.graph.meta.get("largest_dims")
-    if isinstance(limits, dict) and isinstance(limit := limits.get(over), int) and largest > limit:
-        yield f"The model is made for a {over} of at most {limit:,}."
+    if largest == _stated_size(problem.original, "largest_dims", over):
+        yield f"The model takes a {over} of at most {largest:,}, so that is the limit here, and not memory."
+    if (trained := _stated_size(problem.original, "trained_dims", over)) and largest > trained:
+        yield f"The model can run it, but is made for a {over} of at most {trained:,}."
     if stated := sum(bool(op.time_us) for op in problem.ops.values()):
         yield f'{stated:,} ops state their "time_us", which stays the same at every {over}.'

@@ -8,6 +8,7 @@ from typing import Any
 
 from ..memory.problem import Problem
 from ..memory.simulate import Figures, simulate
+from ..pipeline.card import card_notes
 from ..pipeline.planning import graded, make_plan
 from ..pipeline.result import Plan
 from ..solvers.modules.checkpoints import Checkpoints
@@ -81,6 +82,13 @@ def trace_frontier(
     )
     layers = checkpoints.modules.patterns(checkpoints.modules.layers)
     return Frontier(_unbeaten(plans), layered, layers, floor_bytes, notes)
+
+
+def against_the_card(frontier: Frontier) -> Frontier:
+    lowest = frontier.points[-1]
+    notes = card_notes(lowest._problem, lowest.peak_bytes, "Even the lowest peak", is_lowest=True)
+    notes = notes or card_notes(lowest._problem, lowest.baseline.peak_bytes, "The baseline's peak")
+    return replace(frontier, notes=(*frontier.notes, *notes))
 
 
 def _with_split_plans(problem: Problem, task: Task, points: int, plain: list[Plan]) -> list[Plan]:

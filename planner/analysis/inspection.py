@@ -12,6 +12,7 @@ from ..ir.optypes import base_name
 from ..ir.shapes import Dim
 from ..memory.problem import Problem
 from ..memory.simulate import Copy, Simulation
+from ..pipeline.card import card_notes
 from ..pipeline.planning import notes_on
 
 
@@ -33,7 +34,7 @@ def inspection(baseline: Simulation) -> dict[str, Any]:
         "baseline": dict(vars(baseline.figures)),
         "resident_bytes": baseline.resident_bytes,
         "unbound_values": len(problem.unbound),
-        "notes": list(notes_on(problem)),
+        "notes": [*notes_on(problem), *card_notes(problem, baseline.figures.peak_bytes)],
         "peak": {
             "step": step,
             "op": op_at(baseline, step),

@@ -6,7 +6,7 @@ from collections import Counter
 from collections.abc import Callable, Hashable, Mapping
 from dataclasses import replace
 
-from ..cost.optimizers import optimizer_named as optimizer_named
+from ..cost.optimizers import optimizer_named
 from ..ir.graph import Graph, Op, Value
 from ..ir.optypes import base_name
 from ..support.errors import InputError, quote

@@ -9,13 +9,15 @@ from fractions import Fraction
 from threading import Event
 from typing import Any, TypedDict
 
+from ..cost.optimizers import optimizer_named
 from ..formats.plan_file import PlanFile, read_plan
 from ..formats.text import StrPath
-from ..passes.optimizer_memory import optimizer_named
+from ..ir.graph import Graph
 from ..passes.settings import Settings
 from ..solvers.task import Control, Progress
 from ..support.errors import InputError, quote
-from ..support.units import means_lowest, parse_share, parse_size
+from ..support.units import means_device, means_lowest, parse_share, parse_size
+from .card import room_bytes
 from .result import Plan
 
 Budget = int | str | None
@@ -73,6 +75,7 @@ class Request:
 
 def make_request(
     budget: Budget = None,
+    graph: Graph | None = None,
     *,
     plan: PlanSource | None = None,
     max_slowdown: float | str | None = None,
@@ -91,13 +94,15 @@ def make_request(
     progress: Callable[[Progress], None] | None = None,
     stop: Event | None = None,
 ) -> Request:
-    """Checks all that can be checked without a graph."""
+    """Checks all that can be checked without a graph, which is only for the budget "device"."""
     if not 0 <= effort <= 1000:
         raise InputError(f"effort must be from 0 to 1000, not {quote(effort)}")
     if time_limit is not None and not time_limit >= 0:
         raise InputError(f"a time limit is a number of seconds, 0 or more, not {quote(time_limit)}")
     if "%" in str(reserve):
         raise InputError(f'reserve is a size, such as "1GiB", not {quote(reserve)}')
+    if means_device(budget):
+        budget = room_bytes(device, graph)
     if budget is not None and not means_lowest(budget):
         budget_in_bytes(budget, 0)
     if optimizer:

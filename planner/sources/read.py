@@ -16,7 +16,7 @@ from ..ir.graph import Graph
 from ..support.documents import Document
 from ..support.errors import InputError, require, require_installed
 
-_WEIGHT_FILES = (".pt", ".pth", ".pt2", ".ckpt", ".bin", ".safetensors", ".pdparams", ".pdiparams")
+WEIGHT_FILES = (".pt", ".pth", ".pt2", ".ckpt", ".bin", ".safetensors", ".pdparams", ".pdiparams")
 
 
 def read_source(source: Any, inputs: Any = None, **import_options: Any) -> Graph:
@@ -44,7 +44,7 @@ def _read_named(source: str, options: ImportOptions) -> Graph:
         from ..onnx import read_model
 
         return _with_sizes(_imported(read_model(source), source), options)
-    if source.lower().endswith(_WEIGHT_FILES):
+    if source.lower().endswith(WEIGHT_FILES):
         raise InputError(f"{source}: a checkpoint holds weights, not a graph. Give its config.json, or train.py:build.")
     return _read_document(read_source_json(source), source_name(source), options)
 

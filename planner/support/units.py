@@ -37,6 +37,11 @@ def means_lowest(budget: object) -> bool:
     return isinstance(budget, str) and budget.strip().lower() == "min"
 
 
+def means_device(budget: object) -> bool:
+    """Whether a budget asks for all that the card leaves."""
+    return isinstance(budget, str) and budget.strip().lower() == "device"
+
+
 def parse_share(text: str) -> Fraction:
     """The fraction that a percentage such as "60%" stands for."""
     if not (match := _SHARE.fullmatch(text.strip().lower())):

@@ -68,7 +68,24 @@ def test_an_unbound_dimension_that_hides_all_growth_is_named():
 
 
 def test_a_size_beyond_what_the_model_is_made_for_is_noted():
-    assert "at most 512" in " ".join(fitted(growing(meta={"largest_dims": {"batch": 512}}), 6000).notes)
+    found = fitted(growing(meta={"trained_dims": {"batch": 512}}), 6000)
+    assert found.largest == 1200
+    assert "at most 512" in " ".join(found.notes)
+
+
+@pytest.mark.parametrize("split", [False, True])
+@pytest.mark.parametrize(("limit", "plain"), [(1, 1), (512, 512), (1100, 1000), (1200, 1000)])
+def test_the_search_stops_at_the_models_own_limit(limit, plain, split):
+    found = fitted(growing(meta={"largest_dims": {"batch": limit}}), 6000, split=split)
+    assert (found.largest_without_plan, found.largest, found.plan.dims) == (plain, limit, {"batch": limit})
+    assert found.to_json()["next"] == {"size": limit + 1, "peak_bytes": None}
+    assert f"at most {limit:,}" in " ".join(found.notes)
+
+
+@pytest.mark.parametrize("limit", [1201, 0, "512", True])
+def test_a_limit_that_is_not_reached_or_is_no_size_changes_nothing(limit):
+    found = fitted(growing(meta={"largest_dims": {"batch": limit}}), 6000)
+    assert (found.largest, found.notes) == (1200, fitted(growing(), 6000).notes)
 
 
 def test_a_stopped_search_still_answers_with_a_plan_that_fits():

@@ -10,14 +10,12 @@ from pathlib import Path
 from typing import Any, TypeVar
 
 from ...analysis.estimate import Estimate, Question, Run
-from ...formats.output import write_text
 from ...importing.locating import is_script
 from ...importing.options import ImportOptions
 from ...importing.user_code import failures_explained
 from ...support.documents import Document
 from ...support.errors import InputError
 from .. import compat
-from ..capture.pretrained import name_of
 from . import background, wording
 from .changes import changes_for
 from .columns import Columns
@@ -32,20 +30,31 @@ _CAPABILITY_WITHOUT_CARD = 8.0
 
 
 def estimate_named(source: str, config: Document | None, options: Document, question: Document) -> Document:
-    """This runs in the child process. `config` is the content of a config.json, if the source is one."""
+    """This runs in the child process. `config` is the content of a config.json, if the source is one.
+
+    The page goes back with the estimate, since a name such as /dev/stdout means another stream here.
+    """
     if is_script(source):
         models = script_models(source)
     else:
-        models = pretrained_models(source, config, source if config is None else name_of(Path(source)))
-    return _estimate(models, source, ImportOptions.of(options), Question(**question), may_fork=True).to_json()
+        models = pretrained_models(source, config, source if config is None else _name_of(Path(source)))
+    found, page = _estimate(models, source, ImportOptions.of(options), Question(**question), may_fork=True)
+    return {"estimate": found.to_json(), "page": page}
 
 
-def estimate_live(model: Any, inputs: Any, options: ImportOptions, question: Question) -> Estimate:
+def estimate_live(model: Any, inputs: Any, options: ImportOptions, question: Question) -> tuple[Estimate, str | None]:
     models = live_models(model, inputs)
     return _estimate(models, models.name, options, question, may_fork=False)
 
 
-def _estimate(models: Models, source: str, options: ImportOptions, question: Question, may_fork: bool) -> Estimate:
+def _name_of(path: Path) -> str:
+    return path.resolve().parent.name if path.stem == "config" else path.stem
+
+
+def _estimate(
+    models: Models, source: str, options: ImportOptions, question: Question, may_fork: bool
+) -> tuple[Estimate, str | None]:
+    """With the plan's page, if one is asked for."""
     device, unfused = question.rates, set[str]()
     with (
         failures_explained(source),
@@ -60,10 +69,9 @@ def _estimate(models: Models, source: str, options: ImportOptions, question: Que
         if largest is not None and (batch := columns.batch):
             plan = replace(plan, largest_batch=max(largest, batch) if plan.fits else min(largest, batch - 1))
         notes = [*wording.assumptions(columns, unfused), *failures]
-        if question.html is not None:
-            write_text(question.html, page_of(columns.step, columns.budget_bytes))
+        page = None if question.html is None else page_of(columns.step, columns.budget_bytes)
         changes = () if plan.fits else tuple(changes_for(columns))
-    return Estimate(
+    found = Estimate(
         models.name,
         device.name,
         device.card.memory_bytes if device.card else None,
@@ -76,6 +84,7 @@ def _estimate(models: Models, source: str, options: ImportOptions, question: Que
         changes,
         tuple(wording.code(columns)) if plan.fits else (),
     )
+    return found, page
 
 
 def _comparison(columns: Columns, source: str) -> tuple[Run, Run | None, int | None, list[str]]:
