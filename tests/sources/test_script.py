@@ -73,3 +73,12 @@ def test_script_may_return_a_jax_function(tmp_path):
 def test_failing_script_gets_one_plain_message(tmp_path, text, message):
     with pytest.raises(planner.PlannerError, match=message):
         planner.load(write(tmp_path, f"{text}  # jax") + ":build")
+
+
+def test_a_graph_names_no_folder_of_its_script(tmp_path):
+    pytest.importorskip("torch")
+    (folder := tmp_path / "client work").mkdir()
+    text = "import torch\ndef build(): return torch.nn.Linear(8, 8), torch.ones(4, 8)"
+    graph = planner.load(write(folder, text) + "::build", static=True)
+    assert graph.meta["source"] == "train.py::build"
+    assert "client" not in planner.text.graph_text(graph)

@@ -57,7 +57,7 @@ def capture_across_breaks(example: Example, symbolic: bool) -> Document:
         with _attributes_restored(model), _scopes_recorded(model), _printing_ignored():
             traced(*map(mode.from_tensor, state.values()), *inputs)
     except JointGraphReached as done:
-        return done.document | {"meta": {"warnings": assumed}}
+        return done.document | {"meta": done.document["meta"] | {"warnings": assumed}}
     except NothingToTrain:
         pass
     except GuardOnDataDependentSymNode as error:

@@ -14,6 +14,7 @@ from ...support.errors import InputError
 from .. import compat
 from ..joint import graph as joint
 from .example import Example
+from .size_limits import trace_bounds
 from .smooth_dims import smoothed
 
 
@@ -67,7 +68,8 @@ def stop_at_joint(
     def partition(module: Any, _inputs: Any, *, num_fwd_outputs: int, **options: Any) -> NoReturn:
         resident = options.get("static_lifetime_input_indices") if parameters is None else parameters
         graph = joint.read_joint(module, num_fwd_outputs, resident, input_names=input_names, symbol_names=symbols)
-        raise JointGraphReached(smoothed(graph, symbols))
+        document = smoothed(graph, symbols)
+        raise JointGraphReached(document | {"meta": {"bounds": trace_bounds(module.graph, symbols, document["dims"])}})
 
     return partition
 

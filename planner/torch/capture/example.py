@@ -31,6 +31,7 @@ class Example:
     loss_only: bool = False  # the step keeps the `loss` of the model's result and lets the rest go
     autocast: Any = None
     fill_inputs: Callable[[], None] = lambda: None  # with numbers, if they only stand for their shapes
+    assumed: tuple[str, ...] = ()  # in building the model
 
     @staticmethod
     def from_result(result: Any, source: str) -> Example:

@@ -2,7 +2,6 @@
 
 from __future__ import annotations
 
-import copy
 import inspect
 import json
 from collections.abc import Callable
@@ -18,6 +17,7 @@ from ...importing.user_code import cause_of, failures_explained
 from ...support.documents import Document
 from ...support.errors import InputError, quote, suggest
 from .example import Example
+from .untrusted_config import hub_switched_off, without_code
 
 Dims = tuple[int | str, ...]
 
@@ -40,8 +40,9 @@ def build_example(source: str, content: Document | None, options: ImportOptions)
     """The model with fresh weights, in training mode."""
     options.refuse_all_but((*_OPTIONS, "seq"), source, "this model")
     transformers.logging.set_verbosity_error()
-    with failures_explained(source):
-        config = _configuration(source, content)
+    content, replaced = downloaded_configuration(source) if content is None else content, list[str]()
+    with failures_explained(source), hub_switched_off(source):
+        config = _configuration(source, without_code(content, replaced))
         stated = getattr(config, "dtype", None) or getattr(config.get_text_config(), "dtype", None)
         dtype = getattr(torch, options.dtype) if options.dtype else stated or torch.float32
         model = _model_class(config, source)._from_config(config, dtype=dtype).train()
@@ -57,7 +58,8 @@ def build_example(source: str, content: Document | None, options: ImportOptions)
     axes = {dim: [(at, dims.index(dim)) for at, dims in enumerate(shapes.values()) if dim in dims] for dim in sizes}
     autocast = options.autocast and getattr(torch, options.autocast)
     fill = partial(_fill, kwargs, getattr(config.get_text_config(), "vocab_size", 1))
-    return Example(model, (), kwargs, source, axes, bool(labels), autocast, fill)
+    assumed = [f"the configuration asks for {name}, and PyTorch's own kernels stand in for it." for name in replaced]
+    return Example(model, (), kwargs, source, axes, bool(labels), autocast, fill, tuple(dict.fromkeys(assumed)))
 
 
 def _fill(inputs: dict[str, torch.Tensor], vocab_size: int) -> None:
@@ -70,8 +72,7 @@ def _fill(inputs: dict[str, torch.Tensor], vocab_size: int) -> None:
             tensor.copy_(torch.randint(max(1, vocab_size // 2), tensor.shape, generator=generator, device="cpu"))
 
 
-def _configuration(source: str, content: Document | None) -> Any:
-    content = downloaded_configuration(source) if content is None else copy.deepcopy(content)
+def _configuration(source: str, content: Document) -> Any:
     kind = content.get("model_type")
     if not isinstance(kind, str) or kind not in transformers.CONFIG_MAPPING:
         hint = suggest(str(kind), transformers.CONFIG_MAPPING.keys())
@@ -101,7 +102,8 @@ def downloaded_configuration(name: str) -> Document:
 
 def _model_class(config: Any, source: str) -> Any:
     for name in config.architectures or ():
-        if found := getattr(transformers, name, None):
+        found = getattr(transformers, name, None)
+        if isinstance(found, type) and issubclass(found, transformers.PreTrainedModel):
             return found
     for mapping in (*(f"MODEL_FOR_{task}_MAPPING" for task in _TASKS), "MODEL_MAPPING"):
         if type(config) in getattr(transformers, mapping):
@@ -174,4 +176,4 @@ def caveats(example: Example, options: ImportOptions) -> list[str]:
         ),
     }
     notes |= {f"--{dim} is not given, so it is {n}.": dim not in options.sizes for dim, n in example.sizes.items()}
-    return [note for note, applies in notes.items() if applies]
+    return [*example.assumed, *(note for note, applies in notes.items() if applies)]

@@ -5,10 +5,12 @@ from __future__ import annotations
 import logging
 from collections.abc import Callable, Iterator
 from contextlib import ExitStack, contextmanager, suppress
+from functools import partial
 from warnings import catch_warnings
 
 import torch
 
+from ...importing.locating import without_folders
 from ...importing.options import ImportOptions
 from ...importing.user_code import failures_explained, place_in
 from ...support.documents import Document
@@ -23,9 +25,12 @@ from .example import Example
 from .overlay import overlay
 from .setups import set_up
 from .shorten import shortened
+from .size_limits import NO_BOUNDS, largest_size
 from .unallocated import construction
 
 Tracer = Callable[[Example, bool], Document]
+
+_MOST_INPUT_BYTES = 2**32  # that are made only to see whether the model takes them
 
 
 def import_example(example: Example, options: ImportOptions, name: str) -> Document:
@@ -45,13 +50,37 @@ def import_example(example: Example, options: ImportOptions, name: str) -> Docum
             document = _trace(example, warnings)[0]
         else:
             document = _trace_with_names(example, warnings)
+        limits = _largest_dims(example, document)
     if getattr(example.model, "training", True) is False:
         warnings.append("the model is in eval mode, so dropout is off. Call model.train() if that is not meant.")
     for dim, size in document["dims"].items():
         if dim not in example.axes:
             warnings.append(f"the size {dim} depends on data, and is taken to be {size}. Change it with --dim {dim}=N.")
-    meta = {"source": example.source, "framework": f"PyTorch {torch.__version__}"}
-    return document | {"name": name, "meta": meta | ({"warnings": list(dict.fromkeys(warnings))} if warnings else {})}
+    meta = {
+        "source": without_folders(example.source, example.source),
+        "framework": f"PyTorch {torch.__version__}",
+        "largest_dims": limits,
+        "warnings": list(dict.fromkeys(without_folders(warning, example.source) for warning in warnings)),
+    }
+    return document | {"name": name, "meta": {key: item for key, item in meta.items() if item}}
+
+
+def _largest_dims(example: Example, document: Document) -> dict[str, int]:
+    def bounds_at(name: str, size: int) -> Document | None:
+        if sum(tensor.nbytes for tensor in example.tensors().values()) * size > _MOST_INPUT_BYTES * sizes[name]:
+            return NO_BOUNDS
+        with construction(real_bytes=0):
+            larger = example.resized({other: max(2, own) for other, own in sizes.items()} | {name: size})
+        try:
+            traced, _ = _trace_symbolic(larger, lambda example, symbolic: _trace(example, [], symbolic)[0])
+        except Exception:  # the model's own error, in any of the forms that tracing gives it
+            return None
+        return dict(traced["meta"]["bounds"])
+
+    sizes, bounds = example.sizes, document["meta"]["bounds"]
+    names = [name for name in sizes if name in document["dims"]]
+    found = {name: largest_size(name, sizes[name], bounds, partial(bounds_at, name)) for name in names}
+    return {name: size for name, size in found.items() if size}
 
 
 def _on_the_models_device(example: Example) -> Example:
@@ -89,10 +118,10 @@ def _quietly(warnings: list[str]) -> Iterator[None]:
         warnings.append("the model's own CUDA autocast is off, as there is no GPU here. --autocast stands in for it.")
 
 
-def _trace(example: Example, warnings: list[str]) -> tuple[Document, Tracer]:
+def _trace(example: Example, warnings: list[str], symbolic: bool = False) -> tuple[Document, Tracer]:
     """The graph at the example's sizes, and the tracer that could capture it."""
     try:
-        return capture(example, False), capture
+        return capture(example, symbolic), capture
     except TorchDynamoException as error:
         headline = _headline(error)
         is_break = not isinstance(error, TorchRuntimeError | ObservedException) and headline != "Observed exception"
@@ -104,7 +133,7 @@ def _trace(example: Example, warnings: list[str]) -> tuple[Document, Tracer]:
     try:
         # If the model is simply wrong, this raises its own error, which is plainer than Dynamo's account of it.
         with failures_explained(example.source):
-            document = capture_across_breaks(example, False)
+            document = capture_across_breaks(example, symbolic)
     except InputError as error:
         if is_break and "graph break" not in str(error):
             raise InputError(f"{error} (while tracing across {where})") from error
@@ -146,7 +175,7 @@ def _named(fixed: Document, example: Example, probe: Example, tracer: Tracer, wa
         symbolic, twins = tracer(probe, True), {}
         named = overlay(fixed, symbolic, example.sizes, twins)
     if named is not None:
-        return named
+        return named | {"meta": symbolic["meta"]}
     if not example.loss_only and tracer is capture:
         warnings.append(
             "PyTorch traces other ops at the example's own sizes than at others, and this graph is for any size. "
@@ -154,7 +183,7 @@ def _named(fixed: Document, example: Example, probe: Example, tracer: Tracer, wa
         )
     if twins:
         named = overlay(tracer(probe, False), symbolic, probe.sizes, twins)
-    return named or (tracer(probe, True) if twins else symbolic)
+    return (named or (tracer(probe, True) if twins else symbolic)) | {"meta": symbolic["meta"]}
 
 
 def _trace_symbolic(example: Example, tracer: Tracer) -> tuple[Document, dict[str, str]]:

@@ -20,13 +20,14 @@ def import_pretrained(source: str, config: Document | None, options: dict[str, A
     chosen = ImportOptions.of(options)
     with construction(real_bytes=0):
         example = huggingface.build_example(source, config, chosen)
-    document = import_example(example, chosen, source if config is None else name_of(Path(source)))
+    # Such a file's name says nothing, and its folder's is not for others to see.
+    name = source if config is None else Path(source).stem
+    document = import_example(example, chosen, config["model_type"] if config and name == "config" else name)
+    meta = document["meta"]
     if caveats := huggingface.caveats(example, chosen):
-        document["meta"].setdefault("warnings", []).extend(caveats)
-    if "seq" in document["dims"] and (longest := huggingface.longest_seq(example.model.config)):
-        document["meta"]["largest_dims"] = {"seq": longest}
+        meta.setdefault("warnings", []).extend(caveats)
+    # Rotary positions have no table to run out of, and people do train past their stated length.
+    longest = huggingface.longest_seq(example.model.config)
+    if longest and "seq" in document["dims"] and "seq" not in meta.get("largest_dims", ()):
+        meta["trained_dims"] = {"seq": longest}
     return document
-
-
-def name_of(path: Path) -> str:
-    return path.resolve().parent.name if path.stem == "config" else path.stem

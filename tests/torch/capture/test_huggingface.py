@@ -27,6 +27,7 @@ def test_a_folder_with_a_configuration_gives_a_training_graph(tmp_path):
     assert {graph.values[name].dtype for name in graph.parameters} == {"bfloat16"}
     assert [graph.values[name].shape for name in graph.parameters].count((50, 32)) == 1
     assert [op.scope for op in graph.forward if "attention" in op.op] == ["transformer.h.0.attn"]
+    assert (graph.name, graph.meta["source"]) == ("gpt2", "config.json")
     assert graph.meta["warnings"] == ["--batch is not given, so it is 1."]
 
 
