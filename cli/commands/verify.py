@@ -15,8 +15,8 @@ from ..source_options import import_options, source_options
 @click.option(
     "--runtime",
     type=click.Choice(["compile", "eager"], case_sensitive=False),
-    default="compile",
-    help="compile checks the torch.compile backend (default), and eager checks planner.torch.apply.",
+    help="eager checks planner.torch.apply, and compile the torch.compile backend. "
+    "Default: eager, unless --plan, --profile, --inductor or --effort is given.",
 )
 @click.option("--split/--no-split", default=None, help="Whether wide ops may run in chunks. Default: only when eager.")
 @click.option("--plan", type=click.Path(readable=False), metavar="FILE", help="Run this plan instead of making one.")
@@ -24,9 +24,7 @@ from ..source_options import import_options, source_options
 @click.option("--inductor", is_flag=True, help="Run the plan with Inductor's fused kernels.")
 @click.option("--steps", type=click.IntRange(1, 1000), default=3, metavar="N", help="Time N steps of each. Default: 3.")
 @options.override_options
-@click.option(
-    "--effort", type=click.FloatRange(0, 1000), default=1.0, metavar="N", help="Scale the search, as in plan."
-)
+@click.option("--effort", type=click.FloatRange(0, 1000), metavar="N", help="Scale the backend's search, as in plan.")
 @source_options
 @options.json_option
 def command(source: str, as_json: bool, **request: Any) -> None:
@@ -37,8 +35,6 @@ def command(source: str, as_json: bool, **request: Any) -> None:
     """
     from recompute_planner import verify
 
-    if request["split"] is None:
-        del request["split"]
     report = verify(source, import_options=import_options(), **request)
     if as_json:
         print_json(report)

@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import contextlib
+import inspect
 import warnings
 from collections.abc import Callable
 from typing import Any
@@ -12,13 +13,13 @@ import torch
 from ..importing.options import ImportOptions
 from ..importing.user_code import failures_explained
 from ..support.documents import Document
-from ..support.errors import InputError
-from ..support.units import means_lowest
-from . import apply, backend, measure, report
-from .budget_warning import BudgetWarning
+from ..support.errors import InputError, quote, suggest
+from ..support.units import means_device, means_lowest
+from . import BudgetWarning, apply, backend, measure, report
 from .capture.example import Example
 from .capture.loading import load_example
 from .compat import tree_leaves
+from .eager.resident import available_bytes
 
 Results = dict[str, list[torch.Tensor | None]]
 UNLIMITED = "1PiB"
@@ -26,8 +27,13 @@ _STEPS_TO_SETTLE = 4  # one to record, perhaps another with other chunks, one to
 
 
 def verify_source(
-    source: str, options: dict[str, Any], steps: int, runtime: str = "compile", **request: Any
+    source: str, options: dict[str, Any], steps: int, runtime: str | None = None, **request: Any
 ) -> Document:
+    # Only `split` is on by default anywhere, so any other flag that is off asks for nothing.
+    request = {
+        name: item for name, item in request.items() if item is not None and (item is not False or name == "split")
+    }
+    runtime = _runtime_for(request, runtime)
     example = load_example(source, ImportOptions.of(options))
     example.fill_inputs()
     with failures_explained(source), warnings.catch_warnings(record=True) as caught:
@@ -37,8 +43,25 @@ def verify_source(
     return {"source": source, "runtime": runtime, **outcome, "notes": list(dict.fromkeys(notes + outcome["notes"]))}
 
 
+def _runtime_for(request: Document, stated: str | None) -> str:
+    """`apply`, which is what we recommend, unless the request has an option that only the backend has."""
+    of_apply, of_backend = (inspect.signature(runtime).parameters.keys() - {"model"} for runtime in (apply, backend))
+    if unknown := sorted(request.keys() - of_apply - of_backend):
+        raise InputError(f"verify has no option {quote(unknown[0])}.{suggest(unknown[0], of_apply | of_backend)}")
+    if stated not in (None, "eager", "compile"):
+        raise InputError(f'runtime is "eager" or "compile", not {quote(stated)}')
+    backend_only = sorted(request.keys() - of_apply)
+    # Leaving out the effort changes no result, so that one may stay in a command that names the runtime.
+    if stated == "eager" and (unusable := [name for name in backend_only if name != "effort"]):
+        raise InputError(f"--{unusable[0]} is an option of the compile backend, and does not go with --runtime eager")
+    return stated or ("compile" if backend_only else "eager")
+
+
 def compare(example: Example, steps: int, **request: Any) -> Document:
-    trial, planning = Trial(example), backend(**request)
+    trial = Trial(example)
+    if means_device(request.get("budget")):
+        request["budget"] = available_bytes(trial.device, measure.storage_bytes(trial.resident))
+    planning = backend(**request)
     runs = {"planned": trial.compiled(planning), "eager": trial.model}
     found = {"planned": trial.results(runs["planned"])}
     notes = []
@@ -72,8 +95,6 @@ def compare(example: Example, steps: int, **request: Any) -> Document:
 
 def compare_eager(example: Example, steps: int, budget: int | str | None = None, **request: Any) -> Document:
     """The first step counts too, since `apply` promises that it fits."""
-    if unusable := [name for name in ("plan", "profile", "inductor") if request.get(name)]:
-        raise InputError(f"--{unusable[0]} is an option of the compile backend, and does not go with --runtime eager")
     trial, eager, expected, notes = Trial(example), None, None, []
 
     def figures(peak_bytes: int) -> Document:
@@ -84,7 +105,7 @@ def compare_eager(example: Example, steps: int, budget: int | str | None = None,
         eager = figures(trial.peak_bytes(trial.model))
     except torch.OutOfMemoryError:
         notes.append("Plain eager ran out of memory, so there is nothing to compare with.")
-    options = {name: request[name] for name in ("keep", "recompute", "split") if name in request}
+    options = {name: item for name, item in request.items() if name != "effort"}
     apply(example.model, "device" if budget is None else budget, **options)
     found = [trial.results(trial.model)]  # of a first step
     apply(example.model, "device" if budget is None else budget, **options)

@@ -6,7 +6,7 @@ from click.testing import CliRunner
 from cli.main import recompute
 from cli.render.console import make_console
 from cli.render.verify import draw
-from planner.support.errors import BudgetError
+from planner.support.errors import BudgetError, InputError
 from tests.torch.training import Mlp, torch
 
 SCRIPT = """
@@ -77,3 +77,42 @@ def test_a_configuration_is_trained_on_tokens_that_differ(tmp_path, monkeypatch)
         "agrees"
     ]
     assert len(seen) > 16
+
+
+@pytest.mark.parametrize(
+    ("options", "runtime"),
+    [
+        ({"budget": "60%", "keep": [], "split": None, "profile": False, "effort": None}, "eager"),
+        ({"budget": "device", "optimizer": "adamw", "split": False}, "eager"),
+        ({"budget": "device", "effort": 0}, "compile"),
+        ({"runtime": "compile"}, "compile"),
+    ],
+)
+def test_apply_is_checked_unless_an_option_is_only_the_backends(options, runtime, monkeypatch):
+    from planner.torch import trial
+    from planner.torch.capture.example import Example
+
+    monkeypatch.setattr(trial, "load_example", lambda *_: Example(Mlp(), (torch.randn(512, 64),)))
+    report = trial.verify_source("train.py", {}, 1, **options)
+    assert (report["runtime"], report["fits"], report["agrees"]) == (runtime, True, True)
+
+
+def test_the_command_checks_apply_by_default(tmp_path):
+    (tmp_path / "train.py").write_text(SCRIPT)
+    result = CliRunner().invoke(recompute, ["verify", f"{tmp_path}/train.py", "--budget", "70%", "--json"])
+    assert (result.exit_code, json.loads(result.stdout)["runtime"]) == (0, "eager")
+
+
+@pytest.mark.parametrize(
+    ("options", "message"),
+    [
+        ({"runtime": "eager", "profile": True}, "--profile is an option of the compile backend"),
+        ({"runtime": "apply"}, 'runtime is "eager" or "compile"'),
+        ({"budjet": "50%"}, 'Did you mean "budget"'),
+    ],
+)
+def test_an_option_that_cannot_apply_is_refused_before_the_model_is_built(options, message):
+    from planner.torch.trial import verify_source
+
+    with pytest.raises(InputError, match=message):
+        verify_source("absent.py", {}, 1, **options)
