@@ -12,10 +12,17 @@ from rich.padding import Padding
 from rich.table import Table
 
 from recompute_planner import Plan, inspect
-from recompute_planner.text import format_bytes, format_time, listed, split_sentences
+from recompute_planner.text import (
+    format_bytes,
+    format_change,
+    format_time,
+    goal_text,
+    listed,
+    miss_text,
+    split_sentences,
+)
 
 from ..output import print_json
-from . import wording
 from .console import made_by, make_console, plain, print_notes, shortened, table, tail, title, type_of
 from .plan import warn
 
@@ -36,10 +43,10 @@ def present(plan: Plan, found: Document, as_json: bool, asked: str | None) -> No
         return
     console, before = make_console(), plan.baseline
     peaks = f"peak {format_bytes(before.peak_bytes)} to {format_bytes(plan.peak_bytes)}"
-    how = "the given plan" if plan.solver == "check" else asked or wording.how(plan)
-    console.print(title(found["name"], f"{how}, {peaks}, time {wording.change(before.time_us, plan.time_us)}"))
+    how = "the given plan" if plan.solver == "check" else asked or goal_text(plan)
+    console.print(title(found["name"], f"{how}, {peaks}, time {format_change(before.time_us, plan.time_us)}"))
     if not plan.fits:
-        console.print(plain(wording.miss(plan), "red"))
+        console.print(plain(miss_text(plan), "red"))
     for sentence in split_sentences(plan):
         console.print(plain(sentence))
     console.print()
@@ -158,7 +165,7 @@ def _consequences(plan: Plan, alternative: Document) -> Iterator[str]:
         return
     changes = alternative["change"]
     for key, label, spell in (("peak_bytes", "Peak", format_bytes), ("time_us", "Time", format_time)):
-        is_same = wording.change(alternative[key] - changes[key], alternative[key]) == "0%"
+        is_same = format_change(alternative[key] - changes[key], alternative[key]) == "0%"
         moved = "the same" if is_same else f"{'+' if changes[key] > 0 else '-'}{spell(abs(changes[key]))}"
         share = f", {changes[key] / plan.baseline.time_us:+.2%}" if key == "time_us" and not is_same else ""
         yield f"{label} {spell(alternative[key])} ({moved}{share})."

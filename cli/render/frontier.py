@@ -10,7 +10,7 @@ from rich.table import Table
 from rich.text import Text
 
 from recompute_planner import Frontier
-from recompute_planner.text import format_bytes, split_sentences
+from recompute_planner.text import format_bytes, format_change, split_sentences
 
 from ..output import print_json
 from . import wording
@@ -57,7 +57,7 @@ def _points(frontier: Frontier) -> Table:
     rows, before = table("Peak", "", "Added", "At least", right=range(4)), frontier.points[0].baseline
     for point in frontier.points:
         share = f"{point.peak_bytes / before.peak_bytes:.0%}" if before.peak_bytes else ""
-        times = (wording.change(before.time_us, time_us or 0) for time_us in (point.time_us, point.lower_bound_us))
+        times = (format_change(before.time_us, time_us or 0) for time_us in (point.time_us, point.lower_bound_us))
         rows.add_row(format_bytes(point.peak_bytes), Text(share, "dim"), *times)
     return rows
 
@@ -78,7 +78,7 @@ def _chart(console: Console, frontier: Frontier, width: int) -> Text:
             row = _scaled(time_us, before.time_us, slowest, _ROWS)
             cells[row][_scaled(peak, low, high, width)] = Text(_MARKS[kind][is_ascii], _MARKS[kind][2])
     side, corner, rule = "|+-" if is_ascii else "│└─"
-    labels = ["0%", *[""] * (_ROWS - 2), wording.change(before.time_us, slowest) if slowest > before.time_us else ""]
+    labels = ["0%", *[""] * (_ROWS - 2), format_change(before.time_us, slowest) if slowest > before.time_us else ""]
     lines = [
         Text.assemble((f"{label:>{_LABEL_WIDTH - 1}}{side}", "dim"), *row)
         for label, row in zip(labels, cells, strict=True)
@@ -101,8 +101,8 @@ def _verdicts(frontier: Frontier) -> Iterator[tuple[str, str]]:
     lowest, layered, floor = frontier.points[-1], frontier.every_layer, frontier.lower_bound_bytes
     if layered:
         ours, base_us = frontier.quickest_within(layered.peak_bytes), lowest.baseline.time_us
-        theirs = f"{format_bytes(layered.peak_bytes)} at {wording.change(base_us, layered.time_us)}"
-        rival = f"; a plan does it at {wording.change(base_us, ours.time_us)}" if ours else ""
+        theirs = f"{format_bytes(layered.peak_bytes)} at {format_change(base_us, layered.time_us)}"
+        rival = f"; a plan does it at {format_change(base_us, ours.time_us)}" if ours else ""
         yield f"Checkpointing every layer gives {theirs}{rival}.", ""
     for _, (point, *_) in groupby((point for point in frontier.points if point.splits), lambda point: point.splits):
         yield f"From {format_bytes(point.peak_bytes)} down. {' '.join(split_sentences(point))}", ""

@@ -5,23 +5,22 @@ from __future__ import annotations
 from rich.table import Table
 
 from recompute_planner import ModulePlan
-from recompute_planner.text import format_bytes, format_time
+from recompute_planner.text import counted, format_bytes, format_change, format_time, goal_text, miss_text
 
-from . import wording
 from .console import make_console, plain, print_notes, table, title
 
 
 def present(found: ModulePlan, asked: str | None) -> None:
     console, plan = make_console(), found.plan
-    goal = "" if plan.budget_bytes is None else f", {asked or wording.how(plan)}"
+    goal = "" if plan.budget_bytes is None else f", {asked or goal_text(plan)}"
     console.print(title(plan.name, f"whole-module checkpoints{goal}. Figures are modelled."))
     console.print(_figures(found))
     if not plan.fits:
-        console.print(plain(wording.miss(plan), "red"))
+        console.print(plain(miss_text(plan), "red"))
     console.print(loss(found), "", sep="\n")
     if found.modules:
         how = "in torch.utils.checkpoint(..., use_reentrant=False)"
-        console.print(plain(f"Wrap {wording.counted(len(found.modules), 'module')} {how}:", "bold"))
+        console.print(plain(f"Wrap {counted(len(found.modules), 'module')} {how}:", "bold"))
         for pattern in found.patterns:
             console.print(plain(f"  {pattern}"), soft_wrap=True)
     else:
@@ -39,14 +38,14 @@ def _figures(found: ModulePlan) -> Table:
         ("Full plan, lowest", found.lowest),
     ):
         if row is not None:
-            added, style = wording.change(before.time_us, row.time_us), "bold" if label == "These modules" else ""
+            added, style = format_change(before.time_us, row.time_us), "bold" if label == "These modules" else ""
             figures.add_row(label, format_bytes(row.peak_bytes), format_time(row.time_us), added, style=style)
     return figures
 
 
 def loss(found: ModulePlan) -> str:
     plan, full = found.plan, found.full
-    share = wording.change(full.time_us, plan.time_us)
+    share = format_change(full.time_us, plan.time_us)
     lost = "no time" if share == "0%" else f"{format_time(plan.time_us - full.time_us)} a step ({share})"
     lower = (
         f" A full plan also goes {format_bytes(plan.peak_bytes - found.lowest.peak_bytes)} lower."

@@ -5,7 +5,7 @@ from __future__ import annotations
 from typing import TYPE_CHECKING, Any
 
 from recompute_planner import Plan, Timeline, inspect
-from recompute_planner.text import format_bytes, format_time
+from recompute_planner.text import counted, format_bytes, format_change, format_time, goal_text, miss_text, verdicts
 
 from ..output import print_json
 from . import wording
@@ -31,7 +31,7 @@ def present(plan: Plan, as_json: bool, asked: str | None = None, **extra_keys: A
 
 def warn(plan: Plan) -> None:
     """What the report would have said, for when standard output carries a file."""
-    wording.warn((*plan.notes, *([] if plan.fits else [wording.miss(plan)])))
+    wording.warn((*plan.notes, *([] if plan.fits else [miss_text(plan)])))
 
 
 def draw(console: Console, plan: Plan, asked: str | None = None) -> None:
@@ -39,10 +39,10 @@ def draw(console: Console, plan: Plan, asked: str | None = None) -> None:
     from .timeline import timeline_chart
 
     timeline = inspect(plan)
-    ops = wording.counted(len(timeline.baseline.graph.ops), "op")
-    about = f"{ops}, {asked or wording.how(plan)}. Figures are modelled."
+    ops = counted(len(timeline.baseline.graph.ops), "op")
+    about = f"{ops}, {asked or goal_text(plan)}. Figures are modelled."
     console.print(title(plan.name, about), _figures(plan), sep="\n")
-    print_sentences(console, wording.verdicts(plan, has_budget=not asked))
+    print_sentences(console, verdicts(plan, has_budget=not asked))
     console.print()
     console.print(timeline_chart(console, [("Baseline", timeline.baseline, "yellow"), ("Plan", timeline, "green")]))
     if not plan.notes:  # else they need the line, to stay on one screen
@@ -61,7 +61,7 @@ def _figures(plan: Plan) -> Table:
         ("Time", before.time_us, plan.time_us, format_time),
     ):
         style = "bold" if label == "Peak memory" else ""
-        figures.add_row(label, spell(old), spell(new), wording.change(old, new), style=style)
+        figures.add_row(label, spell(old), spell(new), format_change(old, new), style=style)
     return figures
 
 

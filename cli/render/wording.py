@@ -4,14 +4,9 @@ from __future__ import annotations
 
 from collections.abc import Iterable
 
-from recompute_planner.text import counted, means_lowest, verdicts
-from recompute_planner.text import format_change as change
-from recompute_planner.text import goal_text as how
-from recompute_planner.text import miss_text as miss
+from recompute_planner.text import means_lowest
 
 from ..output import complain
-
-__all__ = ["asked", "change", "counted", "how", "miss", "verdicts", "warn"]
 
 
 def warn(messages: Iterable[str]) -> None:
