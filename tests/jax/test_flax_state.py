@@ -10,7 +10,8 @@ nnx = pytest.importorskip("flax.nnx", exc_type=ImportError)  # Flax can lag behi
 class Net(nnx.Module):
     def __init__(self):
         rngs = nnx.Rngs(0)
-        self.linear, self.norm = nnx.Linear(8, 8, rngs=rngs), nnx.BatchNorm(8, rngs=rngs)
+        # The norm would cancel a bias, whose gradient would then be only rounding noise.
+        self.linear, self.norm = nnx.Linear(8, 8, use_bias=False, rngs=rngs), nnx.BatchNorm(8, rngs=rngs)
         self.first, self.second = nnx.Dropout(0.5, rngs=rngs), nnx.Dropout(0.5)
         self.second.rngs = self.first.rngs
 
