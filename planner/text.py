@@ -1,4 +1,7 @@
-"""Sizes, cards, sentences and files as the command reads and writes them. docs/python.md lists these names."""
+"""Sizes, cards, sentences and files as the command reads and writes them.
+
+docs/python.md lists the names that users need. The rest are for `cli/`, and stay if a release has documented them.
+"""
 
 from __future__ import annotations
 

@@ -17,6 +17,15 @@ def test_a_graph_loads_from_a_path_or_a_document(tmp_path):
     assert planner.load(path) == planner.load(str(path)) == CHAIN
 
 
+def test_text_has_every_name_that_a_release_documented():
+    released = """
+        page_text graph_text schema_text write_text check_writable parse_size parse_share means_lowest parse_device
+        DEVICES optimizer_named OPTIMIZERS format_bytes format_time format_change counted listed printable base_name
+        verdicts goal_text miss_text split_sentences sample_path sample_paths
+    """
+    assert [name for name in released.split() if not hasattr(planner.text, name)] == []
+
+
 def test_without_a_budget_there_is_no_bound():
     plan = planner.plan(CHAIN)
     assert (plan.solver, plan.budget_bytes, plan.lower_bound_us, plan.fits) == ("mincut", None, None, True)
