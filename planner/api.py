@@ -108,7 +108,7 @@ def frontier(source: Graph | Plan, *, points: int = 12, **options: Unpack[Option
     request = make_request(**options)
     if isinstance(source, Plan):
         split = request.split or source.could_split or bool(source.splits)
-        return against_the_card(trace_frontier(source._before.problem, request.control, points, [source], split))
+        return against_the_card(trace_frontier(source.simulations.whole, request.control, points, [source], split))
     problem = prepare(_checked(source), request.settings)
     return against_the_card(trace_frontier(problem, request.control, points, split=request.split))
 
@@ -155,7 +155,7 @@ def inspect(source: Graph | Plan, **options: Unpack[SizeOptions]) -> Timeline:
     from .analysis.timeline import Timeline
 
     if isinstance(source, Plan):
-        return Timeline(source._after)
+        return Timeline(source.simulations.after)
     problem = prepare(_checked(source), make_request(**options).settings)
     return Timeline(simulate(problem, problem.baseline))
 

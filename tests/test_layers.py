@@ -85,10 +85,21 @@ def test_private_names_of_pytorch_stand_in_one_module():
     assert private == {"compat.py"}
 
 
+def test_only_its_own_file_uses_a_plans_private_names():
+    private = {name for name in (*dir(planner.Plan), *planner.Plan.__annotations__) if re.match("_[a-z]", name)}
+    used = {
+        path.as_posix()
+        for path, node in nodes("planner")
+        if (isinstance(node, ast.Attribute) and node.attr in private and ast.unparse(node.value) != "self")
+        or (isinstance(node, ast.keyword) and node.arg in private)
+    }
+    assert used <= {"planner/pipeline/result.py"}
+
+
 def test_the_command_uses_only_public_names():
     public = {*planner.__all__, "__version__", *(f"text.{name}" for name in planner.text.__all__)}
     ours = {name for _, name in imports("cli") if "planner" in name.split(".")[0]}
     assert "recompute_planner.plan" in ours
     assert {name.removeprefix("recompute_planner.") for name in ours} <= public
     fields = [ast.unparse(node) for _, node in nodes("cli") if isinstance(node, ast.Attribute)]
-    assert [name for name in fields if re.search(r"(?<!self)\._[a-z]", name)] == []
+    assert [name for name in fields if re.search(r"(?<!self)\._[a-z]|\.simulations\b", name)] == []

@@ -15,7 +15,7 @@ from .holdings import Holder, Holders, splitting_us
 
 def choices(plan: Plan) -> list[Document]:
     """In the model's order. Recomputed bytes count each storage once, however often it is made."""
-    problem = plan._problem
+    problem = plan.simulations.problem
     holders = Holders(problem)
     kept: dict[Holder, list[str]] = defaultdict(list)
     remade: dict[Holder, list[str]] = defaultdict(list)

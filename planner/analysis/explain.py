@@ -16,7 +16,7 @@ from ..pipeline.card import with_card_notes
 from ..pipeline.planning import plan_for, with_hints
 from ..pipeline.replay import replay_file
 from ..pipeline.request import Request
-from ..pipeline.result import Plan
+from ..pipeline.result import Plan, Simulations, split_keys
 from ..support.documents import Document
 from ..support.errors import InputError, quote, suggest
 from ..support.names import listed
@@ -60,21 +60,23 @@ def explain(graph: Graph, name: str | None, request: Request) -> Explanation:
 def explain_plan(plan: Plan, name: str | None, request: Request) -> Explanation:
     if name is None:
         return Explanation(plan, explain_peak(plan))
-    subjects(plan._before.problem if name not in plan._problem.graph.values else plan._problem, name)
+    problem = plan.simulations.problem
+    subjects(problem if name in problem.graph.values else plan.simulations.whole, name)
     return Explanation(plan, explain_name(plan, name, _request_behind(plan, request)))
 
 
 def _request_behind(replayed: Plan, request: Request) -> Request:
     """A plan file with no budget is either the minimum cut, or best compared at its own peak."""
     request = replace(request, split=request.split or bool(replayed.splits))
-    if replayed.budget_bytes is None and plan_for(replayed._before.problem, request).schedule == replayed.schedule:
+    if replayed.budget_bytes is None and plan_for(replayed.simulations.whole, request).schedule == replayed.schedule:
         return request
     return replace(request, budget=replayed.peak_bytes if replayed.budget_bytes is None else replayed.budget_bytes)
 
 
 def explain_peak(plan: Plan) -> dict[str, Any]:
     """The document that `recompute explain --json` prints when it is given no name."""
-    holders, before, after = Holders(plan._problem), plan._before, plan._after
+    before, after = plan.simulations.before, plan.simulations.after
+    holders = Holders(after.problem)
     return {
         **_heading(plan),
         "baseline_peak_op": op_at(before, before.peak_step),
@@ -102,8 +104,8 @@ def subjects(problem: Problem, name: str) -> list[str]:
 
 def explain_name(plan: Plan, name: str, request: Request) -> dict[str, Any]:
     """The document for one name. `request` is what the plan was asked for, and what each alternative is asked for."""
-    problem, fates = plan._before.problem, _Fates(plan, request)
-    names = [name] if name in plan._problem.graph.values else subjects(problem, name)
+    problem, fates = plan.simulations.whole, _Fates(plan, request)
+    names = [name] if name in plan.simulations.problem.graph.values else subjects(problem, name)
     values = sorted(map(fates.describe, names), key=lambda value: -value["bytes"])
     options = {
         _OTHER_CHOICE[value["fate"]]: _pattern(problem, name, value["storage"])
@@ -118,12 +120,12 @@ def explain_name(plan: Plan, name: str, request: Request) -> dict[str, Any]:
 
 def _heading(plan: Plan) -> dict[str, Any]:
     return {
-        "name": plan._problem.graph.name,
+        "name": plan.simulations.problem.graph.name,
         "budget_bytes": plan.budget_bytes,
         "status": plan.status,
         "baseline": dict(vars(plan.baseline)),
-        **vars(plan._after.figures),
-        **plan._split_keys(),
+        **vars(plan.simulations.after.figures),
+        **split_keys(plan),
         "notes": list(plan.notes),
     }
 
@@ -136,21 +138,23 @@ def _pattern(problem: Problem, name: str, storage: str) -> str:
 
 
 def _alternative(reference: Plan, request: Request, option: str, pattern: str) -> dict[str, Any]:
-    problem, entry = reference._before.problem, {"option": f"--{option}", "pattern": pattern}
+    problem, entry = reference.simulations.whole, {"option": f"--{option}", "pattern": pattern}
     patterns: dict[str, Any] = {option: (*getattr(problem.settings, option), pattern)}
     try:
         other = plan_for(prepare(problem.original, replace(problem.settings, **patterns)), request)
     except InputError as error:
         return {**entry, "error": str(error).removeprefix(f"{problem.original.label}: ")}
-    figures, then = vars(other._after.figures), vars(reference._after.figures)
+    figures, then = vars(other.simulations.after.figures), vars(reference.simulations.after.figures)
     now, earlier = other.schedule.reruns, reference.schedule.reruns
     return {
         **entry,
         "fits": other.fits,
         **figures,
         "change": {key: figures[key] - then[key] for key in figures},
-        "now_recomputed": _dearest_first(other._problem, (name for name in now if name not in earlier)),
-        "no_longer_recomputed": _dearest_first(reference._problem, (name for name in earlier if name not in now)),
+        "now_recomputed": _dearest_first(other.simulations.problem, (name for name in now if name not in earlier)),
+        "no_longer_recomputed": _dearest_first(
+            reference.simulations.problem, (name for name in earlier if name not in now)
+        ),
     }
 
 
@@ -162,11 +166,12 @@ def _dearest_first(problem: Problem, ops: Iterable[str]) -> list[str]:
 
 class _Fates:
     def __init__(self, plan: Plan, request: Request) -> None:
-        self.plan, self.problem, self.request = plan, plan._problem, request
+        self.plan, self.problem, self.request = plan, plan.simulations.problem, request
         self.is_cut = request.budget is None and request.max_slowdown is None
         graph, storage_of = self.problem.graph, self.problem.storage_of
         self.saved, self.reruns = set(plan.saved), plan.schedule.reruns
-        self.at_peak = {copy.name for copy in plan._after.live_at(plan._after.peak_step)}
+        after = plan.simulations.after
+        self.at_peak = {copy.name for copy in after.live_at(after.peak_step)}
         self.in_forward, self.runs_in_forward = set(self.problem.baseline.forward), set(plan.schedule.forward)
         self.scope_of = Modules(graph).scope_of
         roles = ("grad_output", "gradient", "output", "input", "parameter")
@@ -207,8 +212,10 @@ class _Fates:
         chunks = (chunk for chunk in self.problem.graph.ops if chunk.attrs.get("split_of") == op.name)
         first = next((chunk for chunk in chunks if chunk.attrs.get("chunk") == 0), None)
         if first is None:
+            before = self.plan.simulations.before
+            unplanned = replace(self.plan, simulations=Simulations(before, before))
             return {
-                **_Fates(replace(self.plan, _after=self.plan._before), self.request).describe(name),
+                **_Fates(unplanned, self.request).describe(name),
                 "fate": "unused",
                 "why": ["The plan's splits leave no use for it."],
                 "can_change": False,

@@ -16,7 +16,7 @@ from ..passes.settings import Settings
 from ..pipeline.card import with_card_notes
 from ..pipeline.planning import make_plan, notes_on, solved, task_for
 from ..pipeline.request import budget_in_bytes, slowdown_share
-from ..pipeline.result import Plan
+from ..pipeline.result import Plan, split_keys
 from ..pipeline.splitting import SplitSearch, among_splits, with_split_hint
 from ..solvers.task import Control
 from ..support.errors import InputError, quote, suggest
@@ -51,7 +51,7 @@ class Fit:
         either = beyond or plan
         assert either is not None
         return {
-            "name": either._problem.graph.name,
+            "name": either.simulations.problem.graph.name,
             "over": self.over,
             "budget_bytes": self.budget_bytes,
             "max_slowdown": self.max_slowdown,
@@ -68,7 +68,7 @@ class Fit:
                 "peak_bytes": beyond and beyond.peak_bytes,
             },
             "unbound_values": either.unbound_values,
-            **(plan._split_keys() if plan else {}),
+            **(split_keys(plan) if plan else {}),
             "notes": list(self.notes),
         }
 
@@ -112,7 +112,7 @@ def fit(
     plan = plan and with_card_notes(plan)
     shown = plan or beyond
     assert shown is not None
-    notes = tuple(dict.fromkeys((*shown.notes, *_notes(shown._problem, over, largest))))
+    notes = tuple(dict.fromkeys((*shown.notes, *_notes(shown.simulations.problem, over, largest))))
     share = None if max_slowdown is None else slowdown_share(max_slowdown)
     return Fit(
         over, budget_bytes, share, largest, plain, sizes.baseline_peak(plain) if plain else None, plan, beyond, notes
@@ -181,7 +181,8 @@ class _Sizes:
                 return replace(
                     known, budget_bytes=budget_bytes, status="feasible", lower_bound_us=known.baseline.time_us
                 )
-            return replace(plan, _after=known._after, status="feasible")
+            simulations = replace(plan.simulations, after=known.simulations.after)
+            return replace(plan, simulations=simulations, status="feasible")
         return plan
 
 

@@ -10,7 +10,7 @@ from ..memory.problem import Problem
 from ..memory.simulate import Figures, simulate
 from ..pipeline.card import card_notes
 from ..pipeline.planning import graded, make_plan
-from ..pipeline.result import Plan
+from ..pipeline.result import Plan, split_keys
 from ..solvers.modules.checkpoints import Checkpoints
 from ..solvers.task import Control, Task
 from ..support.errors import at
@@ -32,12 +32,12 @@ class Frontier:
     def to_json(self) -> dict[str, Any]:
         first = self.points[0]
         return {
-            "name": first._problem.graph.name,
+            "name": first.simulations.problem.graph.name,
             "device": first.device,
             "dims": first.dims,
             "baseline": dict(vars(first.baseline)),
             "points": [
-                {**vars(point._after.figures), "lower_bound_us": point.lower_bound_us, **point._split_keys()}
+                {**vars(point.simulations.after.figures), "lower_bound_us": point.lower_bound_us, **split_keys(point)}
                 for point in self.points
             ],
             "lower_bound_bytes": self.lower_bound_bytes,
@@ -86,8 +86,8 @@ def trace_frontier(
 
 def against_the_card(frontier: Frontier) -> Frontier:
     lowest = frontier.points[-1]
-    notes = card_notes(lowest._problem, lowest.peak_bytes, "Even the lowest peak", is_lowest=True)
-    notes = notes or card_notes(lowest._problem, lowest.baseline.peak_bytes, "The baseline's peak")
+    notes = card_notes(lowest.simulations.problem, lowest.peak_bytes, "Even the lowest peak", is_lowest=True)
+    notes = notes or card_notes(lowest.simulations.problem, lowest.baseline.peak_bytes, "The baseline's peak")
     return replace(frontier, notes=(*frontier.notes, *notes))
 
 

@@ -66,10 +66,10 @@ def plan_modules(
         plan = _with_proofs(plan, rival)
     # A list of modules is a full plan too, so the full plan is never the slower.
     full = min((found for found in (*rivals, plan) if found.peak_bytes <= room_bytes), key=lambda found: found.time_us)
-    lowest = next((rival._after.figures for rival in rivals[1:] if rival.peak_bytes < plan.peak_bytes), None)
+    lowest = next((rival.simulations.after.figures for rival in rivals[1:] if rival.peak_bytes < plan.peak_bytes), None)
     plan = replace(plan, notes=(*plan.notes, *_notes(checkpoints, modules)))
     patterns = checkpoints.modules.patterns(modules)
-    return ModulePlan(plan, modules, patterns, full._after.figures, lowest, checkpoints.every_layer())
+    return ModulePlan(plan, modules, patterns, full.simulations.after.figures, lowest, checkpoints.every_layer())
 
 
 def _with_proofs(plan: Plan, full: Plan) -> Plan:

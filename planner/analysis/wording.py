@@ -48,7 +48,7 @@ def verdicts(plan: Plan, has_budget: bool = True) -> Iterator[tuple[str, str]]:
     yield from ((sentence, "") for sentence in split_sentences(plan))
     if plan.peak_bytes > plan.baseline.peak_bytes:
         yield f"The peak rose. {_what_holds_it(plan)}", "yellow"
-    elif plan.solver == "budget" and has_budget and plan.fits and plan.schedule == plan._before.schedule:
+    elif plan.solver == "budget" and has_budget and plan.fits and plan.schedule == plan.simulations.before.schedule:
         yield "The peak did not move, as the baseline is already within the budget.", ""
     elif plan.peak_bytes >= plan.baseline.peak_bytes * (1 - _STILL):
         hint = " Try --budget min." if plan.budget_bytes is None else ""
@@ -63,7 +63,7 @@ def split_sentences(plan: Plan) -> list[str]:
     sentences = []
     for (chunks, rows, is_early), splits in alike.items():
         named = dict.fromkeys(split.module or split.at for split in splits)
-        places = ", ".join(Modules(plan._before.problem.graph).patterns(named))
+        places = ", ".join(Modules(plan.simulations.whole.graph).patterns(named))
         early = ", with its gradients made in forward" if is_early else ""
         sentences.append(f"Split: {places} runs in {chunks} chunks of {counted(-(-rows // chunks), 'row')}{early}.")
     return sentences or (["Nothing is split, as that gained nothing."] if plan.could_split else [])
@@ -91,7 +91,7 @@ def _rival(plan: Plan) -> str:
 def _what_holds_it(plan: Plan) -> str:
     from .timeline import Timeline
 
-    peak = Timeline(plan._after).peak
+    peak = Timeline(plan.simulations.after).peak
     parts = [f"{role} {format_bytes(size)}" for role, size in list(peak["bytes_by_role"].items())[:3]]
     largest = [name[:40] for name in peak["storages"][:3]]
     if not parts:

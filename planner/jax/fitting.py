@@ -15,7 +15,7 @@ from ..pipeline.applying import budget_error, plan_to_run
 from ..pipeline.compiled_peak import NEAR_LOWEST, as_compiled, fit_by_compiler
 from ..pipeline.planning import make_plan
 from ..pipeline.request import Request, budget_in_bytes
-from ..pipeline.result import Plan
+from ..pipeline.result import Plan, Simulations
 from ..support.budget_warning import warn
 from ..support.errors import BudgetError, PlannerError
 from ..support.units import exact_bytes, format_bytes
@@ -165,7 +165,7 @@ class Fitting:
     def _unplanned(self, policy: ScanPolicy) -> Choice:
         problem = self._problem(policy)
         before = simulate(problem, problem.baseline)
-        return Choice(policy, Plan(before, before, "budget", "feasible"))
+        return Choice(policy, Plan(Simulations(before, before), "budget", "feasible"))
 
     def _problem(self, policy: ScanPolicy) -> Problem:
         if policy not in self._problems:
@@ -174,7 +174,8 @@ class Fitting:
 
     def _peak(self, choice: Choice, with_value: bool = True) -> int:
         """XLA's figure, and what the options add to the function's own memory."""
-        captured, schedule, problem = self.captured(choice.policy), choice.plan.schedule, choice.plan._problem
+        captured, schedule = self.captured(choice.policy), choice.plan.schedule
+        problem = choice.plan.simulations.problem
         key = captured.digest, schedule, with_value
         if key not in self._peaks:
             try:

@@ -38,4 +38,5 @@ def card_notes(problem: Problem, peak_bytes: int, subject: str = "The peak", is_
 
 
 def with_card_notes(plan: Plan) -> Plan:
-    return replace(plan, notes=(*plan.notes, *card_notes(plan._problem, plan.peak_bytes, is_lowest=not plan.fits)))
+    notes = card_notes(plan.simulations.problem, plan.peak_bytes, is_lowest=not plan.fits)
+    return replace(plan, notes=(*plan.notes, *notes))

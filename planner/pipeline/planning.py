@@ -14,7 +14,7 @@ from ..solvers.task import AlwaysUnmet, Control, Solution, Task
 from ..support.errors import InputError, InvalidSchedule, PlannerError, at, quote, suggest
 from ..support.units import format_bytes, means_lowest
 from .request import Request, budget_in_bytes, slowdown_share
-from .result import Plan
+from .result import Plan, Simulations
 
 # Times are sums of floats, so a plan and its bound count as equal within this share.
 _ROUNDING = 1e-9
@@ -76,7 +76,7 @@ def _quicker_nearby(lowest: Plan, request: Request) -> list[str]:
         if quick.should_stop:
             break
         budget = format_bytes(lowest.peak_bytes * room).replace(" ", "")
-        plan = make_plan(lowest._before.problem, budget, control=quick, split=request.split)
+        plan = make_plan(lowest.simulations.whole, budget, control=quick, split=request.split)
         if not plan.fits or plan.time_us > most_us:
             break
         most_us = min(most_us, plan.time_us + (lowest.time_us - plan.time_us) / 5)
@@ -88,7 +88,7 @@ def _unsettled(lowest: Plan, request: Request) -> list[str]:
     """Says so where the exact solver would have had a part in the plan, and is missing."""
     floor_bytes = lowest.lower_bound_bytes or 0
     is_open = floor_bytes < lowest.peak_bytes if request.wants_lowest else lowest.status == "not_found"
-    if lowest.solver != "budget" or len(lowest._problem.ops) > _TINY_OPS or not is_open:
+    if lowest.solver != "budget" or len(lowest.simulations.problem.ops) > _TINY_OPS or not is_open:
         return []
     hint = or_tools.hint(request.control, "may find a lower peak for so small a graph, or prove that there is none")
     return [hint] if hint else []
@@ -155,9 +155,10 @@ def graded(start: Simulation, task: Task, solver: str, solution: Solution) -> Pl
         notes += (STOPPED_EARLY,)
     if task.max_added_us is not None and found.time_us > (before.figures.time_us + task.max_added_us) * (1 + _ROUNDING):
         notes += ('The ops marked "always" alone add more time than the slowdown allows.',)
+    simulations = Simulations(before, after)
     if not task.has_goal:
         status = "optimal" if found.saved_bytes == solution.least_saved_bytes else "feasible"
-        return Plan(before, after, solver, status, notes=notes)
+        return Plan(simulations, solver, status, notes=notes)
     budget_bytes = found.peak_bytes if task.budget_bytes is None else task.budget_bytes
     bound_us = start.figures.time_us + solution.least_added_us
     if found.peak_bytes > budget_bytes:
@@ -169,7 +170,7 @@ def graded(start: Simulation, task: Task, solver: str, solution: Solution) -> Pl
         if abs(found.time_us - bound_us) <= bound_us * _ROUNDING:
             bound_us = found.time_us
     least_peak_bytes, reason = solution.least_peak_bytes or None, solution.least_peak_reason or None
-    return Plan(before, after, solver, status, budget_bytes, bound_us, least_peak_bytes, reason, notes)
+    return Plan(simulations, solver, status, budget_bytes, bound_us, least_peak_bytes, reason, notes)
 
 
 def notes_on(problem: Problem) -> tuple[str, ...]:

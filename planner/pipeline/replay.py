@@ -16,12 +16,12 @@ from ..memory.verify import verify
 from ..passes.settings import Settings
 from ..support.errors import InputError, InvalidSchedule, quote
 from .planning import notes_on
-from .result import Plan
+from .result import Plan, Simulations
 
 
 def replay_schedule(problem: Problem, schedule: Schedule, solver: str, budget_bytes: int | None) -> Plan:
     before = simulate(problem.whole, problem.whole.baseline)
-    plan = Plan(before, verify(problem, schedule), solver, "feasible", budget_bytes)
+    plan = Plan(Simulations(before, verify(problem, schedule)), solver, "feasible", budget_bytes)
     return plan if plan.fits else replace(plan, status="not_found")
 
 

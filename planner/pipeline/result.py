@@ -18,11 +18,31 @@ from ..support.units import format_bytes
 
 
 @dataclass(frozen=True, repr=False)
-class Plan:
-    """What `plan` and `check` return. Its attributes are the plan file's keys."""
+class Simulations:
+    """The step without a plan and with it, which every figure of the plan is read from.
 
-    _before: Simulation
-    _after: Simulation
+    This is how the rest of the package looks inside a plan. It is no part of the public API.
+    """
+
+    before: Simulation  # the baseline schedule, with nothing split
+    after: Simulation
+
+    @property
+    def problem(self) -> Problem:
+        """The one whose ops the plan's schedule names, so with the plan's splits written out."""
+        return self.after.problem
+
+    @property
+    def whole(self) -> Problem:
+        """The one with nothing split, from which another search starts."""
+        return self.before.problem
+
+
+@dataclass(frozen=True, repr=False)
+class Plan:
+    """What `plan` and `check` return. Its attributes, but for `simulations`, are the plan file's keys."""
+
+    simulations: Simulations
     solver: str
     status: str
     budget_bytes: int | None = None
@@ -34,7 +54,7 @@ class Plan:
 
     @property
     def schedule(self) -> Schedule:
-        return self._after.schedule
+        return self.simulations.after.schedule
 
     @property
     def splits(self) -> tuple[Split, ...]:
@@ -50,19 +70,19 @@ class Plan:
 
     @property
     def baseline(self) -> Figures:
-        return self._before.figures
+        return self.simulations.before.figures
 
     @property
     def peak_bytes(self) -> int:
-        return self._after.figures.peak_bytes
+        return self.simulations.after.figures.peak_bytes
 
     @property
     def saved_bytes(self) -> int:
-        return self._after.figures.saved_bytes
+        return self.simulations.after.figures.saved_bytes
 
     @property
     def time_us(self) -> float:
-        return self._after.figures.time_us
+        return self.simulations.after.figures.time_us
 
     @property
     def added_time(self) -> float:
@@ -94,7 +114,7 @@ class Plan:
 
     @property
     def saved(self) -> list[str]:
-        return [copy.name for copy in self._after.saved]
+        return [copy.name for copy in self.simulations.after.saved]
 
     @property
     def recomputed(self) -> list[str]:
@@ -111,7 +131,7 @@ class Plan:
 
     @property
     def _problem(self) -> Problem:
-        return self._after.problem
+        return self.simulations.problem
 
     def to_json(self) -> dict[str, Any]:
         """The plan file's document."""
@@ -129,21 +149,16 @@ class Plan:
             "status": self.status,
             "reason": self.reason,
             "baseline": dict(vars(self.baseline)),
-            **vars(self._after.figures),
+            **vars(self.simulations.after.figures),
             "lower_bound_us": self.lower_bound_us,
             "lower_bound_bytes": self.lower_bound_bytes,
             "unbound_values": self.unbound_values,
             "notes": list(self.notes),
-            **self._split_keys(),
+            **split_keys(self),
             "saved": self.saved,
             "recomputed": self.recomputed,
             "schedule": {"forward": list(self.schedule.forward), "backward": list(self.schedule.backward)},
         }
-
-    def _split_keys(self) -> dict[str, Any]:
-        if not (self.splits or self.could_split):
-            return {}
-        return {"splits": [dict(vars(split)) for split in self.splits], "bounds_for": self.bounds_for}
 
     def save(self, path: StrPath) -> None:
         write_text(path, plan_text(self.to_json()))
@@ -152,3 +167,10 @@ class Plan:
         before, after = format_bytes(self.baseline.peak_bytes), format_bytes(self.peak_bytes)
         splits = f", {len(self.splits)} split" if self.splits else ""
         return f"<Plan ({self.status}): peak {before} -> {after}, time {self.added_time:+.2%} (modelled){splits}>"
+
+
+def split_keys(plan: Plan) -> dict[str, Any]:
+    """What any JSON document about the plan says of its splits."""
+    if not (plan.splits or plan.could_split):
+        return {}
+    return {"splits": [dict(vars(split)) for split in plan.splits], "bounds_for": plan.bounds_for}

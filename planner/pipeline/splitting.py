@@ -43,10 +43,10 @@ def plan_with_splits(whole: Problem, task: Task, solver: str) -> Plan:
 
 def among_splits(plan: Plan) -> Plan:
     """Its proofs hold for its own splits, so they settle the status only where no split could change it."""
-    if not sites_of(plan._before.problem):
+    if not sites_of(plan.simulations.whole):
         return plan
     status = plan.status
-    if status == "infeasible" and plan._before.resident_bytes <= (plan.budget_bytes or 0):
+    if status == "infeasible" and plan.simulations.before.resident_bytes <= (plan.budget_bytes or 0):
         status = "not_found"
     elif status == "optimal" and (plan.added_time > 0 or plan.lower_bound_bytes):
         status = "feasible"
@@ -55,8 +55,8 @@ def among_splits(plan: Plan) -> Plan:
 
 def with_split_hint(plan: Plan, budget_bytes: int, control: Control) -> Plan:
     """A plan that misses its budget, with a note if a plan with splits was found that meets it."""
-    whole = plan._before.problem
-    if plan._before.resident_bytes >= budget_bytes:
+    whole = plan.simulations.whole
+    if plan.simulations.before.resident_bytes >= budget_bytes:
         return plan
     search = SplitSearch(whole, Task(budget_bytes, control=replace(control, progress=None)), "budget")
     if not (found := search.first_fit()):
@@ -163,7 +163,7 @@ class SplitSearch:
     def is_better(self, plan: Plan) -> bool:
         """Finer splits must gain something clear, and coarser ones need only lose nothing."""
         best = self.best
-        is_finer = len(plan._problem.ops) > len(best._problem.ops)
+        is_finer = len(plan.simulations.problem.ops) > len(best.simulations.problem.ops)
         if self.task.budget_bytes is not None and plan.fits != best.fits:
             return plan.fits
         if self.has_room():

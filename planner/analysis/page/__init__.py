@@ -46,7 +46,8 @@ def page_text(
     """
     control = control or Control()
     lighter = replace(control, effort=control.effort * _FRONTIER_EFFORT)
-    frontier = trace_frontier(plan._before.problem, lighter, known=[plan], split=plan.could_split or bool(plan.splits))
+    may_split = plan.could_split or bool(plan.splits)
+    frontier = trace_frontier(plan.simulations.whole, lighter, known=[plan], split=may_split)
     data = {
         **explain_peak(plan),
         **_timelines(plan),
@@ -73,7 +74,7 @@ def page_text(
 
 
 def _facts(plan: Plan, asked: str | None) -> Iterator[tuple[str, str]]:
-    problem = plan._before.problem
+    problem = plan.simulations.whole
     yield "Goal", asked or goal_text(plan)
     yield "Device", plan.device
     inputs = (name for name in problem.original.inputs if problem.graph.values[name].shape)
@@ -97,7 +98,7 @@ def _points(plan: Plan, frontier: Frontier) -> list[Document]:
     same = next((point for point in frontier.points if (point.peak_bytes, point.time_us) == own), None)
     points = [
         {
-            **vars(point._after.figures),
+            **vars(point.simulations.after.figures),
             # A bound is for the plan's budget, so it holds at its peak only if that fits.
             "lower_bound_us": point.lower_bound_us if point.fits else same and same.lower_bound_us,
             "is_own": point is plan,
@@ -120,7 +121,7 @@ def _frontier_notes(plan: Plan, frontier: Frontier) -> Iterator[str]:
 
 def _warnings(plan: Plan) -> list[str]:
     """What the graph's importer had to assume."""
-    warnings = plan._problem.original.meta.get("warnings")
+    warnings = plan.simulations.problem.original.meta.get("warnings")
     return list(map(str, warnings)) if isinstance(warnings, list) else []
 
 
@@ -130,7 +131,7 @@ def _timelines(plan: Plan) -> Document:
     ops: dict[str, tuple[int, str, float, int]] = {}
     holders: dict[str, int] = {}
     runs = []
-    for timeline in (Timeline(plan._before), Timeline(plan._after)):
+    for timeline in (Timeline(plan.simulations.before), Timeline(plan.simulations.after)):
         steps, lifetimes = timeline.schedule.steps, [life for life in timeline.lifetimes if timeline.sizes[life[0]]]
         for name in (name for name in steps if name not in ops):
             ops[name] = (len(ops), timeline.scope(name), timeline.times_us[name], timeline.workspace_bytes[name])

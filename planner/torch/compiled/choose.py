@@ -129,7 +129,7 @@ def room_at_turn(before: Simulation, situation: Situation, budget: int | str, is
 
 
 def budget_error(plan: Plan) -> BudgetError:
-    held_bytes = plan._problem.sizes.get(HELD, 0)
+    held_bytes = plan.simulations.problem.sizes.get(HELD, 0)
     held = f" Both include {format_bytes(held_bytes)} held outside the graph, such as accumulated gradients"
     held += " or what an earlier forward pass saved (if you skip a backward pass, delete its loss)."
     return applying.budget_error(plan, detail=held if 100 * held_bytes > plan.peak_bytes else "")

@@ -45,7 +45,7 @@ class Fused:
 
     @property
     def peak_bytes(self) -> int:
-        updating = self.peak.end + self.plan._problem.workspace_bytes.get(OPTIMIZER_STEP, 0)
+        updating = self.peak.end + self.plan.simulations.problem.workspace_bytes.get(OPTIMIZER_STEP, 0)
         return self.resident_bytes + max(self.peak.forward, self.peak.backward, updating)
 
 
@@ -69,7 +69,7 @@ class FusedChooser:
 
         def plan_within(modelled: int | str) -> tuple[Plan, int]:
             plan = self.chooser.solve(self.before, room_bytes, modelled)
-            turn_bytes = plan._after.resident_bytes + plan.saved_bytes + room_bytes
+            turn_bytes = plan.simulations.after.resident_bytes + plan.saved_bytes + room_bytes
             return plan, max(plan.peak_bytes, turn_bytes)
 
         if request.budget is None:

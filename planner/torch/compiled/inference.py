@@ -44,7 +44,8 @@ class Inference:
         results = run.forward(args)[: self.num_outputs]
         plan = self.variant.unplanned(situation)  # with what the run has measured
         self.shared.note_peak(held_bytes + plan.peak_bytes, CAUSE, SUBJECT)
-        self._fitted = sizes, plan._after.resident_bytes, plan.peak_bytes - plan._after.resident_bytes
+        resident_bytes = plan.simulations.after.resident_bytes
+        self._fitted = sizes, resident_bytes, plan.peak_bytes - resident_bytes
         return results
 
     def _surely_fits(self, sizes: Sizes, room_bytes: int) -> bool:

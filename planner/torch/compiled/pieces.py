@@ -31,7 +31,7 @@ class Piece:
     output_bytes: int = 0
 
     def note(self, plan: Plan) -> None:
-        problem = plan._before.problem
+        problem = plan.simulations.whole
         storages = {problem.storage_of[name] for name in problem.graph.outputs}
         self.output_bytes = sum(problem.sizes[name] for name in storages if name in problem.producers)
         self.activation_bytes = plan.baseline.saved_bytes + self.output_bytes

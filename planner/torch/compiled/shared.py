@@ -49,7 +49,7 @@ class Shared:
 
     @property
     def optimizer_bytes(self) -> int:
-        return self.last_plan._problem.sizes.get(OPTIMIZER_STATE, 0) if self.last_plan else 0
+        return self.last_plan.simulations.problem.sizes.get(OPTIMIZER_STATE, 0) if self.last_plan else 0
 
     @contextlib.contextmanager
     def accounted(self, is_compiling: bool = False) -> Iterator[None]:

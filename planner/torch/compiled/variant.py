@@ -10,7 +10,7 @@ from typing import Any, TypeVar
 
 from ...memory.simulate import simulate
 from ...memory.split_problem import with_splits
-from ...pipeline.result import Plan
+from ...pipeline.result import Plan, Simulations
 from ..compat import disable_current_modes
 from ..joint.graph import JointGraph
 from .choose import Chooser, budget_error
@@ -78,7 +78,7 @@ class Variant:
         unmeasured = {name: key for name, key in unmeasured.items() if key not in self.shared.probe.costs}
 
         def build() -> Program:
-            joint = split_joint(self.joint, plan._problem) if plan.splits else self.joint
+            joint = split_joint(self.joint, plan.simulations.problem) if plan.splits else self.joint
             return Program.of(joint, plan.schedule, unmeasured, self._watch)
 
         key = plan.schedule, frozenset(unmeasured), plan.splits and situation.sizes
@@ -91,7 +91,7 @@ class Variant:
         def baseline() -> Plan:
             problem = self.builder.problem(situation)
             before = simulate(problem, problem.baseline)
-            return Plan(before, before, "check", "feasible")
+            return Plan(Simulations(before, before), "check", "feasible")
 
         return _remembered(self._plans, ("unplanned", situation), baseline)
 
@@ -113,7 +113,7 @@ class Variant:
         plan = self.plan(situation)
         if plan.fits:
             return situation if asked.is_whole_step else asked
-        problem, budget_bytes = plan._before.problem, plan.budget_bytes or 0
+        problem, budget_bytes = plan.simulations.whole, plan.budget_bytes or 0
         # Eager adds each gradient to the held one as soon as it is made, and replays no random op.
         gradient_bytes = [problem.sizes[name] for name in problem.original.gradients] if asked.has_gradients else [0]
         ours_bytes = sum(gradient_bytes) - max(gradient_bytes) + self.builder.overhead_bytes(problem)
@@ -139,7 +139,7 @@ class Variant:
 
     def _learn(self, run: Run, measured: list[str]) -> None:
         """Some ops have been measured on real inputs. If that changes the problem, later steps are planned for it."""
-        old, new = run.plan._before.problem, self.builder.problem(run.situation)
+        old, new = run.plan.simulations.whole, self.builder.problem(run.situation)
         if (new.workspace_bytes, new.sizes) == (old.workspace_bytes, old.sizes):
             return
         self._plans.clear()
@@ -152,7 +152,7 @@ class Variant:
 
 
 def backward_peak_bytes(plan: Plan, is_retained: bool) -> int:
-    after, turn = plan._after, len(plan.schedule.forward)
+    after, turn = plan.simulations.after, len(plan.schedule.forward)
     freed = [0] * len(after.timeline)
     for copy in after.saved if is_retained else ():
         freed[copy.last_read + 1] += copy.bytes

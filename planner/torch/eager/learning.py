@@ -111,12 +111,12 @@ class Known:
 
     def place_of_peak(self) -> str:
         assert self.plan is not None
-        steps, ops = self.plan.schedule.steps, self.plan._problem.ops
-        at = min(self.plan._after.peak_step, len(steps) - 1)
+        steps, ops = self.plan.schedule.steps, self.plan.simulations.problem.ops
+        at = min(self.plan.simulations.after.peak_step, len(steps) - 1)
         phase = "forward" if at < len(self.plan.schedule.forward) else "backward"
         if (op := ops[steps[at]]).random:
             return f"{op.op} in {op.scope or 'the model'}"
-        read = [self.plan._problem.producers[name] for name in op.inputs]
+        read = [self.plan.simulations.problem.producers[name] for name in op.inputs]
         scope = next((maker.scope for maker in read if maker.random), "")
         return f"the {phase} pass" + f" of {scope}" * bool(scope)
 

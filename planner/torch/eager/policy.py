@@ -144,5 +144,5 @@ class Planner:
 
 def with_bound(plan: Plan) -> Plan:
     """With what the solver proves for the exact graph, where even a rerun inside forward is allowed."""
-    proved = make_plan(plan._problem, max(plan.peak_bytes, plan.budget_bytes or 0), control=SEARCH)
+    proved = make_plan(plan.simulations.problem, max(plan.peak_bytes, plan.budget_bytes or 0), control=SEARCH)
     return replace(plan, lower_bound_us=proved.lower_bound_us)

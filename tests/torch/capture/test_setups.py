@@ -20,7 +20,7 @@ def stack(dtype=torch.bfloat16):
 
 
 def role_bytes(graph):
-    sizes = planner.plan(graph)._problem.sizes
+    sizes = planner.plan(graph).simulations.problem.sizes
     return [sum(sizes[name] for name in names) for names in (graph.parameters, graph.gradients)]
 
 
@@ -37,7 +37,8 @@ def test_quantized_weights_and_adapters_leave_the_users_model_alone(scheme, pack
 def test_master_weights_end_the_assumption_of_16_bit_state():
     graphs = [planner.load(*stack(), master_weights=master, static=True) for master in (False, True)]
     assert [role_bytes(graph) for graph in graphs] == [[2 * WEIGHTS] * 2, [4 * WEIGHTS] * 2]
-    assert [len(optimizer_notes(planner.plan(graph, optimizer="adam")._problem.graph)) for graph in graphs] == [1, 0]
+    problems = [planner.plan(graph, optimizer="adam").simulations.problem for graph in graphs]
+    assert [len(optimizer_notes(problem.graph)) for problem in problems] == [1, 0]
 
 
 def test_sharded_graph_saves_no_gathered_weight():

@@ -67,7 +67,7 @@ def test_the_lowest_peak_and_random_reruns_change_no_bit(case):
     lowest = quick("min")
     assert_identical(train(model, lowest, batches, **how), expected)
 
-    wasteful = quick(plan=wasteful_plan(lowest.last_plan._problem.graph, seed=0))
+    wasteful = quick(plan=wasteful_plan(lowest.last_plan.simulations.problem.graph, seed=0))
     assert_identical(train(model, wasteful, batches, **how), expected)
     assert max(wasteful.last_plan.schedule.reruns.values()) > 1
 
@@ -171,7 +171,7 @@ def test_a_branch_and_a_size_that_depend_on_the_data_change_no_bit():
 
     model, batches, backend = Choosing(16, 2), [torch.randn(32, 16) + shift for shift in (1, -1)], quick("min")
     assert_identical(train(model, backend, batches, fullgraph=True), train(model, unplanned, batches, fullgraph=True))
-    assert backend.last_plan._problem.workspace_bytes["cond"] == 32 * 16 * 4
+    assert backend.last_plan.simulations.problem.workspace_bytes["cond"] == 32 * 16 * 4
 
 
 @pytest.mark.filterwarnings("ignore:.*cannot be guaranteed")
