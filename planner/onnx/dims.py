@@ -18,13 +18,16 @@ from ..ir.dtypes import canonical_dtype
 from ..ir.shapes import Dim, evaluate, names_in
 from ..support import limits
 from ..support.errors import InputError, quote, require
-from .inference import Inference
+from .inference import Inference, LoopRules
+from .loops import loop_results
 from .model import Model, Node, Tensor
+from .scans import scan_results
 from .type_protos import sizes_of, tensor_type
 
 # Multiples of 32 pass through an image model's strides with no remainder; small sizes fit a short table of positions.
 _PROBE_UNITS = (32, 2)
 _MOST_NAMES = 64
+_LOOP_RULES: LoopRules = {"Loop": loop_results, "Scan": scan_results}
 
 Binding = dict[str, int]
 
@@ -35,7 +38,7 @@ def infer_tensors(model: Model) -> dict[str, Tensor]:
 
     def infer_at(probe: Binding, leaders: dict[str, str]) -> Inference:
         binding = {name: probe[leader] for name, leader in leaders.items()}
-        return Inference(model, partial(stated.type_at, binding), evaluators)
+        return Inference(model, partial(stated.type_at, binding), evaluators, _LOOP_RULES)
 
     attempts = []
     # Exporters often give each input its own names for dimensions that the model needs to be equal.

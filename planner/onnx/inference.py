@@ -9,7 +9,7 @@ from __future__ import annotations
 import contextlib
 import operator
 import warnings
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Mapping, Sequence
 from math import prod
 from typing import Any
 
@@ -18,9 +18,7 @@ import numpy as np
 from ..support.errors import at, require
 from .external import MOST_ELEMENTS
 from .functions import defining_model, domain_of
-from .loops import Loop
 from .model import Model, Node, Subgraph, parse_model, walk
-from .scans import scan_results
 from .type_protos import known_sizes, sizes_of, tensor_type, unknowns
 
 _FOLDED = """
@@ -34,13 +32,18 @@ _SKIPPED_WORK = 1 / 32  # of passing over a node, in nodes inferred
 _MOST_WORK, _VISITS_OF_EACH = 50_000, 16
 
 LastOperands = dict[Node, list[Any]]
+# By op type, what gives the types of a node's results, by visiting its body as often as it needs.
+LoopRules = Mapping[str, Callable[["Inference", Node], list[Any]]]
 
 
 class Inference:
-    def __init__(self, model: Model, declared: Callable[[str], Any], evaluators: dict[Node, Any]) -> None:
+    def __init__(
+        self, model: Model, declared: Callable[[str], Any], evaluators: dict[Node, Any], loop_rules: LoopRules
+    ) -> None:
         """`declared` gives the type that the file states for a value, at these sizes."""
         self.onnx = require("onnx", "onnx")
         self.model, self.declared, self.evaluators = model, declared, evaluators
+        self.loop_rules = loop_rules
         self.types: dict[str, Any] = {}
         self.arrays: dict[str, Any] = {}
         self.failures: dict[Node, str] = {}
@@ -122,16 +125,14 @@ class Inference:
 
     def by_definition(self, node: Node, definition: Model) -> list[Any]:
         """Some standard ops have no rule for their shapes, only a body. They stay one op."""
-        inner = Inference(definition, definition.declared.get, {})
+        inner = Inference(definition, definition.declared.get, {}, self.loop_rules)
         for failure in list(inner.failures.values())[:1]:
             self.failures[node] = f"{node.place}: in its definition, {failure}"
         return [inner.types.get(name) for name in node.proto.output]
 
     def control_flow(self, node: Node) -> None:
-        if node.type == "Loop":
-            self.assign(node.outputs, Loop(self, node).results())
-        elif node.type == "Scan":
-            self.assign(node.outputs, scan_results(self, node))
+        if rule := self.loop_rules.get(node.type):
+            self.assign(node.outputs, rule(self, node))
         else:
             self.branch(node)
 

@@ -9,16 +9,14 @@ from __future__ import annotations
 
 from functools import reduce
 from itertools import pairwise
-from typing import TYPE_CHECKING, Any, NamedTuple
+from typing import Any, NamedTuple
 
 import numpy as np
 
 from ..support.errors import InputError
+from .inference import Inference, LastOperands
 from .model import Node, values_in
 from .type_protos import common, known_sizes, larger, resized, sizes_of, tensor_type, unknowns
-
-if TYPE_CHECKING:
-    from .inference import Inference, LastOperands
 
 _NO_LIMIT = 2**31 - 1  # exporters give a while loop the largest trip count of 32 or 64 bits
 _LARGEST_BOUND = 2**20  # a higher limit on a loop that may end early says nothing about its length
@@ -34,7 +32,11 @@ class _Trip(NamedTuple):
     arrays: list[Any]
 
 
-class Loop:
+def loop_results(inference: Inference, node: Node) -> list[Any]:
+    return _Loop(inference, node).results()
+
+
+class _Loop:
     def __init__(self, inference: Inference, node: Node) -> None:
         self.inference, self.node, self.body = inference, node, node.bodies[0]
         count, condition, *self.carried = node.inputs + [""] * (2 - len(node.inputs))

@@ -2,14 +2,12 @@
 
 from __future__ import annotations
 
-from typing import TYPE_CHECKING, Any
+from typing import Any
 
 from ..support.errors import InputError
+from .inference import Inference
 from .model import Node
 from .type_protos import Sizes, resized, sizes_of
-
-if TYPE_CHECKING:
-    from .inference import Inference
 
 _LAST_BATCHED_OPSET = 8  # its first input gives the lengths, and the others have the batch as their first axis
 
