@@ -5,6 +5,8 @@ import re
 from importlib.util import resolve_name
 from pathlib import Path
 
+import networkx as nx
+
 import planner
 
 ROOT = Path(__file__).parent.parent
@@ -25,6 +27,7 @@ LAYERS = (
     "__init__",
 )
 RANKS = {name: rank for rank, names in enumerate(LAYERS) for name in names.split()}
+MAY_HOLD_CYCLES = "planner.torch.eager."
 FRAMEWORKS = {
     "torch": "torch",
     "transformers": "torch",
@@ -55,6 +58,10 @@ def layer(path):
     return path.with_suffix("").parts[1]
 
 
+def module_name(path):
+    return ".".join(path.with_suffix("").parts).removesuffix(".__init__")
+
+
 def test_every_module_has_a_rank():
     assert {layer(path.relative_to(ROOT)) for path in (ROOT / "planner").rglob("*.py")} == RANKS.keys()
 
@@ -63,6 +70,17 @@ def test_no_layer_reaches_a_later_one():
     edges = {(layer(path), name.split(".")[1]) for path, name in imports("planner") if name.startswith("planner.")}
     assert ("pipeline", "solvers") in edges
     assert {(own, other) for own, other in edges if own != other and RANKS[other] >= RANKS[own]} == set()
+
+
+def test_no_modules_import_each_other_in_a_cycle():
+    modules = {module_name(path.relative_to(ROOT)) for path in (ROOT / "planner").rglob("*.py")}
+    graph = nx.DiGraph()
+    for path, name in imports("planner"):
+        graph.add_edge(module_name(path), name if name in modules else name.rpartition(".")[0])
+    assert graph.has_edge("planner.pipeline.planning", "planner.pipeline.splitting")
+    cycles = [sorted(group) for group in nx.strongly_connected_components(graph) if len(group) > 1]
+    cycles = [cycle for cycle in cycles if not all(name.startswith(MAY_HOLD_CYCLES) for name in cycle)]
+    assert cycles == []
 
 
 def test_the_package_never_imports_itself_by_name():

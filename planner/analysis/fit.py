@@ -14,9 +14,10 @@ from ..memory.problem import Problem, prepare
 from ..memory.simulate import simulate
 from ..passes.settings import Settings
 from ..pipeline.card import with_card_notes
-from ..pipeline.planning import make_plan, notes_on, solved, task_for
+from ..pipeline.planning import make_plan, task_for
 from ..pipeline.request import budget_in_bytes, slowdown_share
 from ..pipeline.result import Plan, split_keys
+from ..pipeline.solving import notes_on, solved
 from ..pipeline.splitting import SplitSearch, among_splits, with_split_hint
 from ..solvers.task import Control
 from ..support.errors import InputError, quote, suggest

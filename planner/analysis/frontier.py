@@ -9,8 +9,10 @@ from typing import Any
 from ..memory.problem import Problem
 from ..memory.simulate import Figures, simulate
 from ..pipeline.card import card_notes
-from ..pipeline.planning import graded, make_plan
+from ..pipeline.planning import make_plan
 from ..pipeline.result import Plan, split_keys
+from ..pipeline.solving import graded
+from ..pipeline.splitting import SplitSearch, among_splits
 from ..solvers.modules.checkpoints import Checkpoints
 from ..solvers.task import Control, Task
 from ..support.errors import at
@@ -94,7 +96,6 @@ def against_the_card(frontier: Frontier) -> Frontier:
 def _with_split_plans(problem: Problem, task: Task, points: int, plain: list[Plan]) -> list[Plan]:
     """The frontier of each choice of splits on the way to the lowest peak, thinned with the plain one to `points`."""
     from ..memory.split_problem import with_splits
-    from ..pipeline.splitting import SplitSearch, among_splits
     from ..solvers.search import budget
 
     search, plans = SplitSearch(problem, task), list(plain)

@@ -13,7 +13,7 @@ from ..ir.shapes import Dim
 from ..memory.problem import Problem
 from ..memory.simulate import Copy, Simulation
 from ..pipeline.card import card_notes
-from ..pipeline.planning import notes_on
+from ..pipeline.solving import notes_on
 
 
 def inspection(baseline: Simulation) -> dict[str, Any]:

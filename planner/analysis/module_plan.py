@@ -12,8 +12,9 @@ from ..formats.text import StrPath
 from ..memory.policy import why_not_rerun
 from ..memory.problem import Problem
 from ..memory.simulate import Figures, simulate
-from ..pipeline.planning import graded, make_plan, task_for
+from ..pipeline.planning import make_plan, task_for
 from ..pipeline.result import Plan
+from ..pipeline.solving import graded
 from ..solvers import solver_named
 from ..solvers.modules.checkpoints import Checkpoints
 from ..solvers.task import Control, Solution

@@ -10,10 +10,11 @@ from ..ir.graph import Graph
 from ..memory.problem import prepare
 from ..support.errors import BudgetError, InputError, quote
 from ..support.units import exact_bytes, format_bytes
-from .planning import SPLIT_HINT, plan_for
+from .planning import plan_for
 from .replay import replay_file
 from .request import Budget, PlanSource, Request, make_request
 from .result import Plan
+from .splitting import SPLIT_HINT
 
 
 def budget_or_plan(budget: Budget, plan: PlanSource | None, options: Mapping[str, Any]) -> Request:

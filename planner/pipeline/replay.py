@@ -15,8 +15,8 @@ from ..memory.simulate import simulate
 from ..memory.verify import verify
 from ..passes.settings import Settings
 from ..support.errors import InputError, InvalidSchedule, quote
-from .planning import notes_on
 from .result import Plan, Simulations
+from .solving import notes_on
 
 
 def replay_schedule(problem: Problem, schedule: Schedule, solver: str, budget_bytes: int | None) -> Plan:

@@ -14,11 +14,12 @@ from ..solvers.task import Control, Task
 from ..support import limits
 from ..support.errors import InputError
 from ..support.units import format_bytes
-from .planning import SPLIT_HINT, solved
 from .result import Plan
+from .solving import solved
 
 Splits = tuple[Split, ...]
 
+SPLIT_HINT = "With --split (split=True in Python) it fits"
 _FIRST_CHUNKS, _MOST_CHUNKS, _FEWEST_ROWS = 8, 128, 8
 _MOST_ADDED_OPS = 40_000
 # Shares of the peak. A chunk that holds less is not halved, and a choice that gains less is not worth more ops.

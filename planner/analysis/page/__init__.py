@@ -12,8 +12,8 @@ from importlib import resources
 from string import Template
 from typing import Any
 
-from ...pipeline.planning import STOPPED_EARLY
 from ...pipeline.result import Plan
+from ...pipeline.solving import STOPPED_EARLY
 from ...solvers.task import Control
 from ...support.documents import Document
 from ...support.names import counted, printable

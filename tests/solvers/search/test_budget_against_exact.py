@@ -7,7 +7,7 @@ from statistics import mean
 import pytest
 
 from planner.memory.simulate import simulate
-from planner.pipeline.planning import graded
+from planner.pipeline.solving import graded
 from planner.solvers.exact import refinement as exact
 from planner.solvers.search import budget
 from planner.solvers.task import Control, Solution, Task
