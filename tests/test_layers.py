@@ -28,6 +28,7 @@ LAYERS = (
 )
 RANKS = {name: rank for rank, names in enumerate(LAYERS) for name in names.split()}
 MAY_HOLD_CYCLES = "planner.torch.eager."
+MAY_MOCK = {"planner/torch/estimate/planned.py", "planner/torch/estimate/step.py"}
 FRAMEWORKS = {
     "torch": "torch",
     "transformers": "torch",
@@ -94,6 +95,11 @@ def test_a_framework_is_imported_only_in_its_own_folder():
     }
     assert ("torch", "torch") in found
     assert {pair for pair in found if pair[0] != pair[1]} == set()
+
+
+def test_the_product_uses_no_mocks():
+    found = {path.as_posix() for path, name in (*imports("planner"), *imports("cli")) if name.startswith("unittest")}
+    assert found <= MAY_MOCK
 
 
 def test_private_names_of_pytorch_stand_in_one_module():

@@ -8,7 +8,6 @@ from collections.abc import Iterator
 from contextlib import ExitStack, contextmanager, redirect_stdout
 from io import StringIO
 from typing import Any
-from unittest.mock import patch
 
 import torch
 import torch.fx.traceback as fx_traceback
@@ -20,6 +19,7 @@ from torch.fx.experimental.symbolic_shapes import (
 )
 
 from ...importing.user_code import place_in
+from ...support.attributes import attribute_replaced
 from ...support.documents import Document
 from ...support.errors import InputError
 from ..compat import FakeTensorMode, FunctionalTensor, LocalSource, aot_function, tree_leaves
@@ -111,16 +111,16 @@ def _usual_branches(assumed: list[str]) -> Iterator[None]:
             assumed.append(f"{place_in([frame])}the tensor tested in `{frame.line}` is taken to be false.")
             return False
 
-    with patch.object(FunctionalTensor, "__bool__", answer):
+    with attribute_replaced(FunctionalTensor, "__bool__", answer):
         yield
 
 
 @contextmanager
 def _printing_ignored() -> Iterator[None]:
     """What the model prints would show fake tensors, whose numbers take no format such as `.3f`."""
-    with ExitStack() as patches, redirect_stdout(StringIO()):
+    with ExitStack() as stack, redirect_stdout(StringIO()):
         for kind in (torch.Tensor, torch.SymFloat, torch.SymInt):
-            patches.enter_context(patch.object(kind, "__format__", lambda *_: "?"))
+            stack.enter_context(attribute_replaced(kind, "__format__", lambda *_: "?"))
         yield
 
 

@@ -10,8 +10,8 @@ import re
 from collections.abc import Iterator
 from contextlib import contextmanager
 from typing import Any
-from unittest.mock import patch
 
+from ...support.attributes import attribute_replaced
 from ...support.errors import InputError, quote
 
 _IMPLEMENTATION = re.compile(r"_*(?:attn|experts)_implementation(?:_internal)?")
@@ -49,7 +49,7 @@ def hub_switched_off(source: str) -> Iterator[None]:
     from huggingface_hub import constants, errors
 
     try:
-        with patch.object(constants, "HF_HUB_OFFLINE", True):
+        with attribute_replaced(constants, "HF_HUB_OFFLINE", True):
             yield
     except errors.OfflineModeIsEnabled:
         raise InputError(

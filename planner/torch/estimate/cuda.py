@@ -7,10 +7,10 @@ from collections.abc import Callable, Iterator
 from contextlib import ExitStack, contextmanager
 from functools import partial
 from typing import Any
-from unittest.mock import patch
 
 import torch
 
+from ...support.attributes import attribute_replaced
 from .. import compat
 from ..capture.attention import memory_efficient_attention
 from ..capture.autocast import Casts, cuda_autocast_rules
@@ -33,12 +33,12 @@ def as_on_cuda(capability: float, unfused: set[str]) -> Iterator[None]:
             library.impl("scaled_dot_product_attention", partial(_attention, capability, unfused), "AutogradMeta")
         stack.enter_context(cuda_autocast_rules(casts))
         stack.enter_context(compat.cpu_autocast_for_all_tensors())
-        stack.enter_context(patch.object(torch, "clear_autocast_cache", casts.clear))
+        stack.enter_context(attribute_replaced(torch, "clear_autocast_cache", casts.clear))
         # The CPU's autocast stands for the card's, also where the model asks for "cuda" or for its tensors' device.
-        stack.enter_context(patch.object(torch.autocast, "__init__", _entering_on_cpu(torch.autocast.__init__)))
+        stack.enter_context(attribute_replaced(torch.autocast, "__init__", _entering_on_cpu(torch.autocast.__init__)))
         for name in ("is_autocast_enabled", "get_autocast_dtype"):
-            stack.enter_context(patch.object(torch, name, partial(_asked_of_cpu, getattr(torch, name))))
-        stack.enter_context(patch.object(torch.Tensor, "__format__", _formatted))
+            stack.enter_context(attribute_replaced(torch, name, partial(_asked_of_cpu, getattr(torch, name))))
+        stack.enter_context(attribute_replaced(torch.Tensor, "__format__", _formatted))
         yield
 
 
