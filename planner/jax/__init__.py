@@ -18,7 +18,7 @@ from ..pipeline.result import Plan
 from ..support.budget_warning import BudgetWarning
 from ..support.errors import InputError, require
 from . import flax_state
-from .capture import Call
+from .capture import FunctionCall
 from .derivative import call_by_plan, with_closure_as_arguments
 from .fitting import Choice, Fitting
 from .run import Runner, is_being_compiled
@@ -46,7 +46,7 @@ def apply(function: Function, budget: Budget = None, *, plan: PlanSource | None 
     planner = _Planner(budget, plan, options, may_drop_value=True)
 
     def planned(*args: Any, **kwargs: Any) -> Any:
-        call = flax_state.with_module_as_argument(Call(function, args, kwargs))
+        call = flax_state.with_module_as_argument(FunctionCall(function, args, kwargs))
         if not flax_state.has_state(call):
             return call_by_plan(with_closure_as_arguments(call), planner.runner)
         result, changes = call_by_plan(with_closure_as_arguments(flax_state.returning_changes(call)), planner.runner)
@@ -73,7 +73,7 @@ def value_and_grad(
         return (result[0], (result[1], changes)) if has_aux else (result, (None, changes))
 
     def planned(*args: Any, **kwargs: Any) -> Any:
-        call = Call(function, args, kwargs)
+        call = FunctionCall(function, args, kwargs)
         differentiated = call.positions_in(argnums)
         has_state = flax_state.has_state(call)
         traced = flax_state.returning_changes(call, with_changes_in_aux) if has_state else call
@@ -103,7 +103,7 @@ class _Planner:
         self.bodies = BodyPlanner()
         self.chosen: dict[tuple[bytes, bool], tuple[Choice, bytes]] = {}  # with the digest of the graph planned
 
-    def runner(self, call: Call, differentiated: list[int], has_aux: bool = False) -> Runner:
+    def runner(self, call: FunctionCall, differentiated: list[int], has_aux: bool = False) -> Runner:
         fitting = Fitting(Scans(call, self.bodies), differentiated, has_aux, self.request)
         is_compiled = (self.request.budget, self.request.file) != (None, None) and is_being_compiled()
         key = fitting.captured(AS_WRITTEN).digest, is_compiled

@@ -15,7 +15,7 @@ from ..support.errors import InputError, require
 from .equations import Atom, Equation, Flattener
 
 
-class Call:
+class FunctionCall:
     """A function and its arguments. The arrays among them are traced; any other leaf is a constant of the call."""
 
     def __init__(self, function: Callable[..., Any], args: tuple[Any, ...], kwargs: dict[str, Any]) -> None:
@@ -33,18 +33,18 @@ class Call:
         args, kwargs = self.arguments_with(arrays, self._leaves)
         return self.function(*args, **kwargs)
 
-    def with_arrays(self, arrays: Sequence[Any]) -> Call:
-        return Call(self.function, *self.arguments_with(arrays, self._leaves))
+    def with_arrays(self, arrays: Sequence[Any]) -> FunctionCall:
+        return FunctionCall(self.function, *self.arguments_with(arrays, self._leaves))
 
-    def computed_by(self, compute: Callable[[list[Any]], Any]) -> Call:
+    def computed_by(self, compute: Callable[[list[Any]], Any]) -> FunctionCall:
         """The call with the same names, whose result is `compute(arrays)`."""
 
         @functools.wraps(self.function, updated=())
         def function(*args: Any, **kwargs: Any) -> Any:
-            return compute(Call(self.function, args, kwargs).arrays)
+            return compute(FunctionCall(self.function, args, kwargs).arrays)
 
         function.__name__ = self.name
-        return Call(function, self.args, self.kwargs)
+        return FunctionCall(function, self.args, self.kwargs)
 
     def arguments_with(self, arrays: Sequence[Any], others: Sequence[Any] = ()) -> Any:
         """`(args, kwargs)` with these arrays, and None for the other leaves unless they are given."""
@@ -98,7 +98,7 @@ class TracedCall:
         return hashlib.sha256(json.dumps(self.document).encode()).digest()
 
 
-def capture(call: Call, differentiated: Sequence[int], has_aux: bool = False) -> TracedCall:
+def capture(call: FunctionCall, differentiated: Sequence[int], has_aux: bool = False) -> TracedCall:
     jax = require("jax", "jax")
     seeded: list[int] = []
 
@@ -153,7 +153,7 @@ def _is_array(leaf: Any) -> bool:
     )
 
 
-def _without_aux(result: Any, call: Call) -> Any:
+def _without_aux(result: Any, call: FunctionCall) -> Any:
     if not isinstance(result, tuple | list) or len(result) != 2:
         raise InputError(f"with has_aux, {call.name} must return a pair: the value to differentiate, and the rest")
     return result[0]

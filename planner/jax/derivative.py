@@ -7,11 +7,11 @@ from collections.abc import Callable
 from typing import Any
 
 from ..support.errors import require
-from .capture import Call
+from .capture import FunctionCall
 from .run import Runner
 
 
-def call_by_plan(call: Call, runner_for: Callable[[Call, list[int]], Runner]) -> Any:
+def call_by_plan(call: FunctionCall, runner_for: Callable[[FunctionCall, list[int]], Runner]) -> Any:
     """`runner_for` is asked once JAX says which of the arrays, by position, are differentiated."""
     jax = require("jax", "jax")
 
@@ -31,7 +31,7 @@ def call_by_plan(call: Call, runner_for: Callable[[Call, list[int]], Runner]) ->
     return with_rule(*call.arrays)
 
 
-def with_closure_as_arguments(call: Call) -> Call:
+def with_closure_as_arguments(call: FunctionCall) -> FunctionCall:
     """A custom derivative covers only arguments, but the function may close over values that are being traced."""
     jax = require("jax", "jax")
     closed, shapes = jax.make_jaxpr(lambda *arrays: call(arrays), return_shape=True)(*call.arrays)
@@ -42,4 +42,4 @@ def with_closure_as_arguments(call: Call) -> Call:
         return jax.tree.structure(shapes).unflatten(jax.core.eval_jaxpr(closed.jaxpr, closure, *arguments))
 
     explicit.__name__ = call.name
-    return Call(explicit, (call.arrays, list(closed.consts)), {})
+    return FunctionCall(explicit, (call.arrays, list(closed.consts)), {})

@@ -12,22 +12,22 @@ from collections.abc import Callable
 from typing import Any
 
 from ..support.errors import require
-from .capture import Call
+from .capture import FunctionCall
 
 
-def with_module_as_argument(call: Call) -> Call:
+def with_module_as_argument(call: FunctionCall) -> FunctionCall:
     """For a function that is itself a module, or a method of one."""
     function = call.function
     if inspect.ismethod(function) and _is_node(function.__self__):
-        return Call(function.__func__, (function.__self__, *call.args), call.kwargs)
-    return Call(type(function).__call__, (function, *call.args), call.kwargs) if _is_node(function) else call
+        return FunctionCall(function.__func__, (function.__self__, *call.args), call.kwargs)
+    return FunctionCall(type(function).__call__, (function, *call.args), call.kwargs) if _is_node(function) else call
 
 
-def has_state(call: Call) -> bool:
+def has_state(call: FunctionCall) -> bool:
     return bool(_nodes(call.args, call.kwargs))
 
 
-def returning_changes(call: Call, pack: Callable[[Any, Any], Any] = lambda *pair: pair) -> Call:
+def returning_changes(call: FunctionCall, pack: Callable[[Any, Any], Any] = lambda *pair: pair) -> FunctionCall:
     """The call, whose result is now `pack(result, changes)`."""
     jax, nnx = require("jax", "jax"), sys.modules["flax.nnx"]
 
@@ -52,10 +52,10 @@ def returning_changes(call: Call, pack: Callable[[Any, Any], Any] = lambda *pair
         changed = [(path, item) for path, item in after if arrays_of(item) != arrays_of(before.get(path))]
         return pack(result, nnx.from_flat_state(changed))
 
-    return Call(pure, call.args, call.kwargs)
+    return FunctionCall(pure, call.args, call.kwargs)
 
 
-def write_changes(call: Call, changes: Any) -> None:
+def write_changes(call: FunctionCall, changes: Any) -> None:
     nodes = _nodes(call.args, call.kwargs)
     for position, state in changes.items():
         sys.modules["flax.nnx"].update(nodes[position], state)

@@ -15,7 +15,7 @@ from ..ir.schedule import Schedule
 from ..support.errors import require
 from .capture import TracedCall
 from .equations import Atom, Literal
-from .steps import Step, lay_out, names_among, segments
+from .steps import ScheduledEquation, lay_out, names_among, segments
 
 Values = dict[str, Any]
 
@@ -44,7 +44,7 @@ class Runner:
             values[name] = _zeros(self.captured.output_types[position].to_tangent_aval()) if is_zero else given
         return self.run(self.program.backward, values, self.captured.gradients)
 
-    def run(self, steps: list[Step], values: Values, wanted: list[Atom]) -> list[Any]:
+    def run(self, steps: list[ScheduledEquation], values: Values, wanted: list[Atom]) -> list[Any]:
         values[_GO_ON] = self.jax.lax.optimization_barrier(values[_GO_ON])
         is_fenced = self.needs_fences and isinstance(values[_GO_ON], self.jax.core.Tracer)
         for segment in segments(steps):
@@ -56,13 +56,13 @@ class Runner:
                 self.run_after_barrier(segment, values)
         return [self.jax.numpy.asarray(_read(atom, values)) for atom in wanted]
 
-    def run_after_barrier(self, segment: list[Step], values: Values) -> None:
+    def run_after_barrier(self, segment: list[ScheduledEquation], values: Values) -> None:
         """All that is live passes the barrier, so nothing after it starts before all that precedes it has ended."""
         arrays = {name: value for name, value in values.items() if isinstance(value, self.jax.Array)}
         values.update(self.jax.lax.optimization_barrier(arrays))
         _execute(segment, values)
 
-    def run_in_conditional(self, segment: list[Step], values: Values) -> None:
+    def run_in_conditional(self, segment: list[ScheduledEquation], values: Values) -> None:
         kept: dict[str, Any] = {}  # the type of each value that the segment makes and leaves behind
         for step in segment:
             kept.update(zip(step.equation.results, (var.aval for var in step.equation.source.outvars), strict=True))
@@ -85,14 +85,14 @@ class Runner:
         values.update(results)
 
 
-def _execute(steps: list[Step], values: Values) -> None:
+def _execute(steps: list[ScheduledEquation], values: Values) -> None:
     for step in steps:
         values.update(zip(step.equation.results, _bind(step, values), strict=True))
         for name in step.drops:
             del values[name]
 
 
-def _bind(step: Step, values: Values) -> Any:
+def _bind(step: ScheduledEquation, values: Values) -> Any:
     return bind(step.equation.source, [_read(atom, values) for atom in step.equation.operands])
 
 

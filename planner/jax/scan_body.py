@@ -14,7 +14,7 @@ from ..pipeline.planning import make_plan
 from ..solvers.task import Control
 from ..support.documents import Document
 from ..support.errors import require
-from .capture import Call, capture
+from .capture import FunctionCall, capture
 from .derivative import call_by_plan, with_closure_as_arguments
 from .run import Runner
 
@@ -29,7 +29,7 @@ class BodyPlanner:
 
     def run(self, body: Callable[..., Any], operands: list[Any], saved_share: float, peak: str | None) -> Any:
         def planned(*operands: Any) -> Any:
-            call = with_closure_as_arguments(Call(body, operands, {}))
+            call = with_closure_as_arguments(FunctionCall(body, operands, {}))
             return call_by_plan(call, functools.partial(self._runner, saved_share, peak))
 
         if saved_share:
@@ -37,7 +37,7 @@ class BodyPlanner:
         # The two passes of a scan are separate loops, so XLA cannot merge them.
         return require("jax", "jax").checkpoint(planned if peak else body, prevent_cse=False)(*operands)
 
-    def _runner(self, saved_share: float, peak: str | None, call: Call, differentiated: list[int]) -> Runner:
+    def _runner(self, saved_share: float, peak: str | None, call: FunctionCall, differentiated: list[int]) -> Runner:
         captured = capture(call, differentiated)
         key = captured.digest, saved_share, peak
         if key not in self._schedules:

@@ -9,12 +9,12 @@ from dataclasses import dataclass
 from typing import Any
 
 from ..support.errors import require
-from .capture import Call
+from .capture import FunctionCall
 from .equations import inlined_body
 from .run import bind
 from .scan_body import BodyPlanner
 
-Step = Callable[[Any, Any], Any]
+TurnFunction = Callable[[Any, Any], Any]
 
 
 @dataclass(frozen=True)
@@ -37,7 +37,7 @@ _CALLS_WITH_OWN_DERIVATIVE = ("custom_jvp_call", "custom_vjp_call")
 
 
 class Scans:
-    def __init__(self, call: Call, bodies: BodyPlanner) -> None:
+    def __init__(self, call: FunctionCall, bodies: BodyPlanner) -> None:
         self.jax, self.core = require("jax", "jax"), require("jax.extend.core", "jax")
         self.call, self.bodies = call, bodies
 
@@ -51,7 +51,7 @@ class Scans:
         longest = max(map(self._longest, self._traced[0].jaxpr.eqns), default=0)
         return [policy for policy in POLICIES if 2**policy.levels <= longest] or [AS_WRITTEN]
 
-    def under(self, policy: ScanPolicy) -> Call:
+    def under(self, policy: ScanPolicy) -> FunctionCall:
         if policy == AS_WRITTEN:
             return self.call
         closed, tree = self._traced[0], self.jax.tree.structure(self._traced[1])
@@ -127,7 +127,7 @@ def _bytes(arrays: Any) -> int:
     return sum(math.prod(array.shape) * array.dtype.itemsize for array in arrays if hasattr(array, "dtype"))
 
 
-def _nested_scan(turn: Step, carry: Any, xs: Any, length: int, levels: int, chunk: float, options: Any) -> Any:
+def _nested_scan(turn: TurnFunction, carry: Any, xs: Any, length: int, levels: int, chunk: float, options: Any) -> Any:
     """A scan over checkpointed chunks of about `chunk` turns, and one over the turns that are left."""
     jax = require("jax", "jax")
     if levels == 1:
@@ -137,7 +137,7 @@ def _nested_scan(turn: Step, carry: Any, xs: Any, length: int, levels: int, chun
     size = min(divisors, key=lambda size: abs(math.log(size / chunk)), default=max(2, round(chunk)))
     count, rest = divmod(length, size)
 
-    def inner(turns: int) -> Step:
+    def inner(turns: int) -> TurnFunction:
         depth = min(levels - 1, max(1, turns.bit_length() - 1))
         scan = functools.partial(_nested_scan, turn, length=turns, levels=depth, options=options)
         return jax.checkpoint(lambda carry, xs: scan(carry, xs, chunk=turns ** (1 - 1 / depth)), prevent_cse=False)  # type: ignore[no-any-return]

@@ -11,7 +11,7 @@ from .equations import Atom, Equation
 
 
 @dataclass(frozen=True)
-class Step:
+class ScheduledEquation:
     name: str
     equation: Equation
     is_late: bool  # a recomputation, or a forward op put off until the backward pass
@@ -20,8 +20,8 @@ class Step:
 
 @dataclass(frozen=True)
 class Program:
-    forward: list[Step]
-    backward: list[Step]
+    forward: list[ScheduledEquation]
+    backward: list[ScheduledEquation]
     saved: set[str]  # the values that pass from one phase to the other
 
 
@@ -37,14 +37,14 @@ def lay_out(captured: TracedCall, schedule: Schedule) -> Program:
     forward_ops = {op["name"] for op in captured.document["forward"]}
     needed = names_among(captured.gradients)
 
-    def steps_from_the_end(indices: range) -> list[Step]:
+    def steps_from_the_end(indices: range) -> list[ScheduledEquation]:
         steps = []
         for index in reversed(indices):
             name = names[index]
             equation = captured.equations[name]
             is_late = equation.is_rerun or index > first_run[name] or (index >= turn and name in forward_ops)
             operands = names_among(equation.operands)
-            steps.append(Step(name, equation, is_late, sorted(operands.union(equation.results) - needed)))
+            steps.append(ScheduledEquation(name, equation, is_late, sorted(operands.union(equation.results) - needed)))
             needed.difference_update(equation.results)
             needed.update(operands)
         return steps[::-1]
@@ -55,9 +55,9 @@ def lay_out(captured: TracedCall, schedule: Schedule) -> Program:
     return Program(steps_from_the_end(range(turn)), backward, saved)
 
 
-def segments(steps: list[Step]) -> list[list[Step]]:
+def segments(steps: list[ScheduledEquation]) -> list[list[ScheduledEquation]]:
     """A segment ends before each run of late steps, and before a step that it already has. An effect stands alone."""
-    groups: list[list[Step]] = []
+    groups: list[list[ScheduledEquation]] = []
     members: set[str] = set()
     for previous, step in zip([None, *steps], steps, strict=False):
         if (

@@ -8,14 +8,14 @@ from typing import Any
 from ..support.documents import Document
 from ..support.errors import InputError, PlannerError
 from . import flax_state
-from .capture import Call, capture
+from .capture import FunctionCall, capture
 
 
 def trace(
     function: Callable[..., Any], args: Sequence[Any], argnums: int | Sequence[int] = 0, has_aux: bool = False
 ) -> Document:
     """The graph document of `function(*args)` and its gradient. `argnums` and `has_aux` are as in `jax.grad`."""
-    call = Call(function, tuple(args), {})
+    call = FunctionCall(function, tuple(args), {})
     if flax_state.has_state(call) and not has_aux:
         call = flax_state.returning_changes(call)
     try:

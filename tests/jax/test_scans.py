@@ -36,7 +36,7 @@ def test_checkpoints_do_not_nest_where_a_checkpointed_body_fits():
     ("policy", "reverse"), [((0.25,), False), ((0, "min"), False), ((1, None, 2), False), ((0, None, 3), True)]
 )
 def test_every_kind_of_policy_keeps_the_gradients(policy, reverse):
-    from planner.jax.capture import Call
+    from planner.jax.capture import FunctionCall
     from planner.jax.scan_body import BodyPlanner
     from planner.jax.scans import ScanPolicy, Scans
 
@@ -54,7 +54,7 @@ def test_every_kind_of_policy_keeps_the_gradients(policy, reverse):
         return jax.lax.cond(arrays[1][0, 0] > 0, layers, lambda *_: 0.0, *arrays)
 
     def rewritten(*arrays):
-        return Scans(Call(loss, arrays, {}), BodyPlanner()).under(ScanPolicy(*policy))(arrays)
+        return Scans(FunctionCall(loss, arrays, {}), BodyPlanner()).under(ScanPolicy(*policy))(arrays)
 
     arrays = weights(1)[0] / 2, jnp.ones((4, 16)), jnp.linspace(0, 0.1, 13)  # no chunk divides 13
     found, expected = (jax.jit(jax.value_and_grad(each, (0, 1, 2))) for each in (rewritten, loss))

@@ -35,7 +35,7 @@ PLAIN = (torch.Tensor, torch.nn.Parameter)
 
 
 @dataclass(eq=False)
-class Call:
+class ForwardCall:
     """What a forward call leaves for its backward, besides tensors."""
 
     run: Run
@@ -86,8 +86,8 @@ class Region:
         self.needs = restart.Needs(guess, self.variants[self.unused].builder.device)
         # Zeros may have to stand in for a tangent, so its size must be known.
         self.may_skip_tangents = not any(map(free_unbacked_symbols, filter(torch.is_tensor, self.tangents)))
-        self.latest_call: Call | None = None
-        self._calls: weakref.WeakValueDictionary[int, Call] = weakref.WeakValueDictionary()
+        self.latest_call: ForwardCall | None = None
+        self._calls: weakref.WeakValueDictionary[int, ForwardCall] = weakref.WeakValueDictionary()
         self._serials = itertools.count(1)
 
     def forward(self, args: list[Any]) -> list[Any]:
@@ -104,7 +104,7 @@ class Region:
             self.shared.note_pieces(OTHER_CODE)
         start = restart.Start(self.needs, args) if may_restart else None
         has_gradients = run.situation.accumulate or any(weight.grad is not None for weight in pieces.trained(args))
-        call = self.latest_call = Call(run, piece, share, start, has_gradients)
+        call = self.latest_call = ForwardCall(run, piece, share, start, has_gradients)
         given = [arg.untyped_storage() for arg in args if type(arg) in PLAIN] if run.situation.drops_outputs else None
         results = run.forward(args)
         piece.note(run.plan)
@@ -146,7 +146,7 @@ class Region:
         del tangents
         return run.backward(saved, call.settings)
 
-    def _check_what_is_held(self, call: Call) -> None:
+    def _check_what_is_held(self, call: ForwardCall) -> None:
         """Backward may find more held than forward could know of."""
         gradient_bytes = self.shared.ledger.backward_began(call.piece)
         is_counted = call.has_gradients if call.has_run_backward else not call.share.is_whole_step

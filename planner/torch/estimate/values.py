@@ -21,7 +21,7 @@ class Contents:
     """Of one storage, between two writes."""
 
     def __init__(
-        self, storage: Any = None, call: Call | None = None, result: Layout | None = None, at: int = 0
+        self, storage: Any = None, call: RecordedOp | None = None, result: Layout | None = None, at: int = 0
     ) -> None:
         self._storage, self._call, self._result, self._at = storage, call, result, at
 
@@ -63,7 +63,7 @@ class Layout(NamedTuple):
         return self.over(self.contents.storage())
 
 
-class Call:
+class RecordedOp:
     """An op and its arguments. It holds no `meta` tensor, which would keep a storage alive."""
 
     def __init__(self, op: Any, args: Iterable[Any], kwargs: dict[str, Any], writes: bool = False) -> None:
@@ -93,7 +93,7 @@ class Call:
 
 
 def note_results(op: Any, args: Any, kwargs: dict[str, Any], results: Iterable[Any], writes: bool) -> None:
-    call = Call(op, args, kwargs, writes)
+    call = RecordedOp(op, args, kwargs, writes)
     for at, tensor in enumerate(results):
         if isinstance(tensor, torch.Tensor) and tensor.is_meta:
             is_choice = tensor.is_floating_point() and op.overloadpacket.__name__ in _CHOICES
@@ -106,13 +106,13 @@ def on_meta(tensor: Any) -> Any:
     stand_in = torch.empty_like(tensor, device="meta")
     if not tensor.is_meta:
         stand_in.untyped_storage().contents = Contents(
-            None, Call(torch.ops.aten.to.device, (tensor, "cpu", tensor.dtype), {}), Layout.of(stand_in)
+            None, RecordedOp(torch.ops.aten.to.device, (tensor, "cpu", tensor.dtype), {}), Layout.of(stand_in)
         )
     return stand_in
 
 
 def run_on_contents(op: Any, args: Any, kwargs: dict[str, Any], stays_on_meta: bool) -> Any:
-    made = Call(op, args, kwargs).results()
+    made = RecordedOp(op, args, kwargs).results()
     return tree_map_only(torch.Tensor, on_meta, made) if stays_on_meta else made
 
 

@@ -16,7 +16,7 @@ class Profile {
   void reset(int buckets, Bytes resident) {
     for (leaves_ = 1; leaves_ < buckets;) leaves_ *= 2;
     tree_.assign(2 * leaves_, Span{});
-    known_.assign(leaves_, Known{});
+    known_.assign(leaves_, CachedExcess{});
     resident_ = resident;
   }
 
@@ -39,7 +39,7 @@ class Profile {
         if (parents && changed_[parents - 1] == node) continue;
         const Span &left = tree_[2 * node], &right = tree_[2 * node + 1];
         tree_[node] = {left.change + right.change, std::max(left.highest, left.change + right.highest)};
-        known_[node].room = Known{}.room;
+        known_[node].room = CachedExcess{}.room;
         changed_[parents++] = node;
       }
       count = parents;
@@ -80,7 +80,7 @@ class Profile {
 
  private:
   // An edit leaves most subtrees, and the room before them, as they were.
-  struct Known {
+  struct CachedExcess {
     Bytes room = std::numeric_limits<Bytes>::max();
     double excess = 0;
   };
@@ -98,7 +98,7 @@ class Profile {
 
   std::vector<Span> tree_;
   Ids changed_;
-  mutable std::vector<Known> known_;
+  mutable std::vector<CachedExcess> known_;
   int leaves_ = 1;
   Bytes resident_ = 0;
 };
