@@ -1,4 +1,8 @@
-"""Default scratch memory for convolutions and norms. docs/costs.md has the rules and what they were measured on."""
+"""The scratch memory that a graph's convolutions and norms get by default.
+
+The rules need only shapes, which may have named dimensions, and serve every framework. They follow the CPU's kernels:
+docs/costs.md says what they were measured on. `estimate` has CUDA's own, in torch/estimate/op_costs.py.
+"""
 
 from __future__ import annotations
 
@@ -19,11 +23,15 @@ Size = int | str  # bytes, or an expression over dims
 _HUGE = 2**62
 
 
+def has_default_workspace(op_type: str) -> bool:
+    return kind_of(op_type) in (Kind.CONVOLUTION, Kind.NORM)
+
+
 def default_workspace(
     op_type: str, operands: Iterable[Value], results: Iterable[Value], dims: Mapping[str, int]
 ) -> Size:
     """0 for any op but a convolution, a norm, or the gradient of one."""
-    if kind_of(op_type) not in (Kind.CONVOLUTION, Kind.NORM):
+    if not has_default_workspace(op_type):
         return 0
     read, made = ([_Tensor.of(value, dims) for value in values if value.shape] for values in (operands, results))
     return _default(op_type, read, made)

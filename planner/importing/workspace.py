@@ -1,21 +1,20 @@
-"""Gives an imported graph's convolutions and norms their default scratch memory."""
+"""Writes default scratch memory into an imported graph. Which ops get any, and how much, is in cost/workspace.py."""
 
 from __future__ import annotations
 
 from typing import Any
 
-from ..cost.workspace import default_workspace
+from ..cost.workspace import default_workspace, has_default_workspace
 from ..formats.graph_file import parse_graph
 from ..ir.graph import Graph, Value
-from ..ir.optypes import Kind, kind_of
 from ..support.documents import Document
 
 
 def add_default_workspace(document: Document) -> Document:
-    """Give each convolution and norm that states no workspace its default, in place. Returns the document."""
+    """Give each op that states no workspace its default, in place. Returns the document."""
     values, dims = document["values"], document.get("dims") or {}
     for op in (*document.get("forward", ()), *(document.get("backward") or ())):
-        if "workspace_bytes" in op or kind_of(op["op"]) not in (Kind.CONVOLUTION, Kind.NORM):
+        if "workspace_bytes" in op or not has_default_workspace(op["op"]):
             continue
         operands, results = (
             [

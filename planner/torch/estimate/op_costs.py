@@ -1,4 +1,8 @@
-"""The time and the scratch memory of one ATen op on a CUDA card."""
+"""The time and the scratch memory of one ATen op on a CUDA card.
+
+The scratch rules are those of CUDA's kernels. They read strides, and give each allocation apart, since the allocator
+rounds each. A graph has no strides, so its defaults in cost/workspace.py are other rules, taken from the CPU's kernels.
+"""
 
 from __future__ import annotations
 
