@@ -12,13 +12,10 @@ import torch
 
 from ...support.attributes import attribute_replaced
 from .. import compat
-from ..capture.attention import memory_efficient_attention
+from ..capture.attention import cuda_attention
 from ..capture.autocast import Casts, cuda_autocast_rules
 
 aten = torch.ops.aten
-
-_AMPERE = 8
-_WIDEST_FLASH_HEAD = 256
 
 
 @contextmanager
@@ -30,7 +27,7 @@ def as_on_cuda(capability: float, unfused: set[str]) -> Iterator[None]:
         with warnings.catch_warnings(action="ignore"):  # that a kernel is replaced
             library.impl("dropout", _dropout, "AutogradMeta")
             library.impl("rms_norm", _rms_norm, "AutogradMeta")
-            library.impl("scaled_dot_product_attention", partial(_attention, capability, unfused), "AutogradMeta")
+            library.impl("scaled_dot_product_attention", partial(cuda_attention, capability, unfused), "AutogradMeta")
         stack.enter_context(cuda_autocast_rules(casts))
         stack.enter_context(compat.cpu_autocast_for_all_tensors())
         stack.enter_context(attribute_replaced(torch, "clear_autocast_cache", casts.clear))
@@ -67,40 +64,3 @@ def _rms_norm(tensor: Any, shape: Any, weight: Any = None, eps: float | None = N
     if weight is not None and weight.dtype is not tensor.dtype:
         return aten.rms_norm.default.decompose(tensor, shape, weight, eps)
     return aten.native_layer_norm(tensor, shape, weight, None, eps or 0.0)[0]
-
-
-def _attention(
-    capability: float,
-    unfused: set[str],
-    query: Any,
-    key: Any,
-    value: Any,
-    attn_mask: Any = None,
-    dropout_p: float = 0.0,
-    is_causal: bool = False,
-    **options: Any,
-) -> Any:
-    """Flash attention if it can run, else the memory-efficient kernel, else plain products."""
-    scale, width = options.get("scale"), query.shape[-1]
-    is_half = query.dtype in (torch.float16, torch.bfloat16)
-    is_square = not is_causal or query.shape[-2] == key.shape[-2]
-    fits_flash = attn_mask is None and is_square and width == value.shape[-1] <= _WIDEST_FLASH_HEAD
-    if query.dim() == key.dim() == 4 and capability >= _AMPERE and is_half and fits_flash:
-        return compat.flash_attention(query, key, value, dropout_p, is_causal, scale=scale)[0]
-    if obstacle := _why_not_efficient(capability, query, key, value):
-        unfused.add(obstacle)
-        plain = aten.scaled_dot_product_attention.default.decompose
-        return plain(query, key, value, attn_mask, dropout_p, is_causal, **options)
-    return memory_efficient_attention(query, key, value, attn_mask, dropout_p, is_causal, scale)
-
-
-def _why_not_efficient(capability: float, query: Any, key: Any, value: Any) -> str | None:
-    if not query.dim() == key.dim() == 4:
-        return "its inputs do not have four axes"
-    if query.dtype is torch.float64 or (query.dtype is torch.bfloat16 and capability < _AMPERE):
-        return f"this card has no fused kernel for {str(query.dtype).removeprefix('torch.')}"
-    if query.shape[1] != key.shape[1]:
-        return "only flash attention takes grouped queries, and it needs 16 bits, no mask and Ampere or later"
-    if any(tensor.shape[-1] * tensor.element_size() % 16 for tensor in (query, value)):
-        return "its heads are not a multiple of 16 bytes wide"
-    return None

@@ -128,6 +128,25 @@ def test_attention_with_dropout_is_fused_unless_the_cpus_is_asked_for():
     assert "bmm" in types(planner.load(Attention(), x, static=True, cpu_attention=True))
 
 
+@pytest.mark.parametrize(
+    ("dtype", "key_shape", "kernel"),
+    [
+        (torch.bfloat16, (1, 2, 5, 8), "flash"),
+        (torch.bfloat16, (1, 4, 7, 8), "efficient"),  # causal, and not square
+        (torch.bfloat16, (1, 4, 5, 320), "efficient"),
+        (torch.float32, (1, 2, 5, 8), None),  # grouped queries
+        (torch.float32, (1, 4, 5, 6), None),  # heads of 24 bytes
+    ],
+)
+def test_attention_gets_the_kernel_that_a_card_would_choose(dtype, key_shape, kernel):
+    def attend(query, key):
+        return nn.functional.scaled_dot_product_attention(query, key, key, None, 0.1, True, enable_gqa=key_shape[1] < 4)
+
+    inputs = [torch.ones(shape, dtype=dtype, requires_grad=True) for shape in ((1, 4, 5, key_shape[-1]), key_shape)]
+    fused = [name for name in types(planner.load(attend, tuple(inputs), static=True)) if "attention" in name]
+    assert fused == ([f"_scaled_dot_product_{kernel}_attention"] if kernel else [])
+
+
 def test_the_cpus_attention_is_back_after_an_import():
     model, x = Attention(), torch.ones(2, 5, 16)
     planner.load(model, x, static=True)
