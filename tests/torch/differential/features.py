@@ -107,7 +107,8 @@ LAYERS = {
     "convolution": Feature(
         "h = self.conv(x.mT).mT\n...\nx = x + h.tanh()", init="self.conv = nn.Conv1d(D, D, 3, padding=1)"
     ),
-    "lstm": Feature("x = x + self.rnn(x.float())[0]", init="self.rnn = nn.LSTM(D, D, batch_first=True)", weight=1.5),
+    # These two run along the short first axis, since unrolled over the length they are thousands of ops.
+    "lstm": Feature("x = x + self.rnn(x.float())[0]", init="self.rnn = nn.LSTM(D, D)", weight=1.5),
     "gru": Feature("x = x + self.rnn(x.float())[0]", init="self.rnn = nn.GRU(D, D)", weight=0.5),
     "attention": Feature(
         """

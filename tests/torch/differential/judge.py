@@ -33,10 +33,10 @@ class Outcome(Enum):
     WRONG = "WRONG RESULT"
     ACCEPTED = "RUNS WHAT EAGER REFUSES"
     DIED = "PROCESS DIED"
-    HUNG = "HUNG"
     RAISED = "RAISES WHERE EAGER RUNS"
     LEFT_ON = "LEFT SOMETHING ON"
     SILENT_MISS = "SILENTLY OVER BUDGET"
+    HUNG = "HUNG"  # late, since each try at shrinking it takes a whole timeout
     BAD_PROGRAM = "FAULT OF THE TEST ITSELF"
 
     @property

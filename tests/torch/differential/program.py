@@ -82,6 +82,19 @@ def without(table, is_left_out):
 STATELESS_ACTIONS = without(ACTIONS, lambda _, feature: feature.init)
 FUNCTIONAL_LAYERS = without(LAYERS, lambda _, feature: re.search(r"nn\.(?!Linear|Parameter|Buffer)", feature.init))
 
+# A feature that changes nothing for most layers, with layers that it does change. Chance alone seldom pairs them.
+READS_DEFAULT_DTYPE = [Use("mlp", (Use("noise"),)), Use("mlp", (Use("constant_of_default_dtype"),))]
+COPIED_SPECIALLY = [Use("lstm"), Use("weight_norm")]
+PARTNERS = {
+    "default_float64": READS_DEFAULT_DTYPE,
+    "default_bfloat16": READS_DEFAULT_DTYPE,
+    "default_device_meta": READS_DEFAULT_DTYPE,
+    "math_attention": [Use("attention")],
+    "no_onednn": [Use("convolution")],
+    "deep_copied": COPIED_SPECIALLY,
+    "copy_trained_beside": COPIED_SPECIALLY,
+}
+
 
 class Generator:
     def __init__(self, seed):
@@ -139,6 +152,19 @@ class Generator:
             blocks.pop()
         return tuple(blocks)
 
+    def partners(self, uses):
+        names = [use.name for use in uses if use.name in PARTNERS]
+        return tuple(self.chance.choice(PARTNERS[name]) for name in names if self.maybe(0.6))
+
+    def with_partners(self, program):
+        """A partner goes inside a wrapper of layers, and at the end of each block for any other feature."""
+        for_all = self.partners(walk((*program.forward, *program.backward, *program.events)))
+        changed = {
+            block: (*(replace(use, inner=use.inner + self.partners([use])) for use in block), *for_all)
+            for block in dict.fromkeys(program.blocks)
+        }
+        return replace(program, blocks=tuple(changed[block] for block in program.blocks))
+
     def program(self):
         structure = self.chance.choice(STRUCTURES)
         blocks = self.blocks(structure)
@@ -162,4 +188,5 @@ class Generator:
 
 
 def generate(seed):
-    return Generator(seed).program()
+    generator = Generator(seed)
+    return generator.with_partners(generator.program())
