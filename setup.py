@@ -1,10 +1,12 @@
-"""Builds the C++ kernel, and names the packages. Everything else is in pyproject.toml."""
+"""Builds the C++ kernel and the hot path of `planner.torch.apply`, and names the packages. See also pyproject.toml."""
 
 import sys
 from glob import glob
+from pathlib import Path
 
+from Cython.Build import cythonize
 from pybind11.setup_helpers import Pybind11Extension
-from setuptools import find_packages, setup
+from setuptools import Extension, find_packages, setup
 
 # Fused multiply-adds round differently from one processor to the next, and plans must not.
 FLAGS = [] if sys.platform == "win32" else ["-O3", "-ffp-contract=off"]
@@ -16,6 +18,16 @@ kernel = Pybind11Extension(
     cxx_std=17,
     extra_compile_args=FLAGS,
 )
+# Plain Python, each with its C types in a .pxd file beside it. They use only Python's own API, and none of PyTorch's.
+hot_path = [
+    Extension(
+        ".".join(types.with_suffix("").parts),
+        [str(types.with_suffix(".py"))],
+        extra_compile_args=[] if sys.platform == "win32" else ["-O2", "-g0"],
+    )
+    for types in sorted(Path("planner/torch/eager").glob("*.pxd"))
+]
+DIRECTIVES = {"language_level": 3, "annotation_typing": False}
 # Many projects have a `cli` folder, which an installed package of that name would hide.
 FOLDERS = {
     "planner": "planner",
@@ -24,4 +36,8 @@ FOLDERS = {
     "recompute_planner": "recompute_planner",
 }
 packages = [*FOLDERS, *(f"{name}.{inner}" for name, folder in FOLDERS.items() for inner in find_packages(folder))]
-setup(ext_modules=[kernel], packages=packages, package_dir=FOLDERS)
+setup(
+    ext_modules=[kernel, *cythonize(hot_path, build_dir="build", compiler_directives=DIRECTIVES, quiet=True)],
+    packages=packages,
+    package_dir=FOLDERS,
+)

@@ -27,8 +27,6 @@ LAYERS = (
     "__init__",
 )
 RANKS = {name: rank for rank, names in enumerate(LAYERS) for name in names.split()}
-MAY_HOLD_CYCLES = "planner.torch.eager."
-MAY_MOCK = {"planner/torch/estimate/planned.py", "planner/torch/estimate/step.py"}
 FRAMEWORKS = {
     "torch": "torch",
     "transformers": "torch",
@@ -80,7 +78,6 @@ def test_no_modules_import_each_other_in_a_cycle():
         graph.add_edge(module_name(path), name if name in modules else name.rpartition(".")[0])
     assert graph.has_edge("planner.pipeline.planning", "planner.pipeline.splitting")
     cycles = [sorted(group) for group in nx.strongly_connected_components(graph) if len(group) > 1]
-    cycles = [cycle for cycle in cycles if not all(name.startswith(MAY_HOLD_CYCLES) for name in cycle)]
     assert cycles == []
 
 
@@ -99,7 +96,7 @@ def test_a_framework_is_imported_only_in_its_own_folder():
 
 def test_the_product_uses_no_mocks():
     found = {path.as_posix() for path, name in (*imports("planner"), *imports("cli")) if name.startswith("unittest")}
-    assert found <= MAY_MOCK
+    assert found == set()
 
 
 def test_private_names_of_pytorch_stand_in_one_module():

@@ -23,11 +23,13 @@ class Trace:
     streams: dict[int, int] = field(default_factory=dict)  # of those that are not on the default one
     events: list[int] = field(default_factory=list)  # n allocates the nth, and ~n frees it
     last_step_at: int = 0  # the events from here on repeat, and what they never free is allocated only once
+    live_bytes: int = field(default=0, compare=False)  # while it is being written
 
     def allocate(self, size: int, role: str = ACTIVATIONS, stream: int = 0) -> int:
         number = len(self.sizes)
         self.sizes.append(size)
         self.events.append(number)
+        self.live_bytes += size
         if role != ACTIVATIONS:
             self.roles[number] = role
         if stream:
@@ -36,6 +38,11 @@ class Trace:
 
     def free(self, number: int) -> None:
         self.events.append(~number)
+        self.live_bytes -= self.sizes[number]
+
+    def take_back(self, position: int) -> None:
+        """The allocation at this position never happened."""
+        self.live_bytes -= self.sizes[self.events.pop(position)]
 
     def copy(self) -> Trace:
         return Trace(self.sizes.copy(), self.roles.copy(), self.streams.copy(), self.events.copy(), self.last_step_at)

@@ -55,11 +55,10 @@ class OpFinder:
 
     def matching(self, pattern: str) -> list[Op]:
         """The ops that allocate what it matches. A view stands for its base, but only where it is named in full."""
-        field, colon, text = pattern.partition(":")
-        fields, text = ((field,), text) if colon and field in _FIELDS else (_FIELDS, pattern)
+        fields, text = pattern_field(pattern)
         matches, matches_any_case = matcher(text), matcher(text.lower())
-        by_type = cache(lambda op_type: "type" in fields and any(map(matches_any_case, _type_labels(op_type))))
-        by_scope = cache(lambda scope: "scope" in fields and any(map(matches, _scope_labels(scope))))
+        by_type = cache(lambda op_type: "type" in fields and any(map(matches_any_case, type_labels(op_type))))
+        by_scope = cache(lambda scope: "scope" in fields and any(map(matches, scope_labels(scope))))
         found: dict[str, Op] = {}
         for op in self.graph.forward:
             names = (op.name, *op.outputs) if "name" in fields else ()
@@ -72,10 +71,9 @@ class OpFinder:
         return list(found.values())
 
     def hint(self, pattern: str) -> str:
-        labels = {label for scope in set(self.scope_of.values()) for label in _scope_labels(scope)}
-        labels.update(label for op in self.graph.forward for label in (op.name, *op.outputs, *_type_labels(op.op)))
-        field, _, text = pattern.partition(":")
-        text = text if field in _FIELDS and text else pattern
+        labels = {label for scope in set(self.scope_of.values()) for label in scope_labels(scope)}
+        labels.update(label for op in self.graph.forward for label in (op.name, *op.outputs, *type_labels(op.op)))
+        text = pattern_field(pattern)[1] or pattern
         if text in (*self.graph.inputs, *self.graph.parameters):
             return " Inputs and parameters are always live."
         if any(text in (op.name, *op.outputs) for op in self.graph.backward or ()):
@@ -83,10 +81,16 @@ class OpFinder:
         return suggest(text, sorted(labels - {text}))
 
 
-def _type_labels(op_type: str) -> tuple[str, ...]:
+def pattern_field(pattern: str) -> tuple[tuple[str, ...], str]:
+    """The fields that it may match, and the pattern without any prefix that names one."""
+    field, colon, text = pattern.partition(":")
+    return ((field,), text) if colon and field in _FIELDS else (_FIELDS, pattern)
+
+
+def type_labels(op_type: str) -> tuple[str, ...]:
     """With its kind, "matmul" means the same in every framework."""
     return op_type.lower(), base_name(op_type), kind_of(op_type).name.lower()
 
 
-def _scope_labels(scope: str) -> Iterator[str]:
+def scope_labels(scope: str) -> Iterator[str]:
     return (label for module in lineage(scope) for label in endings(module))

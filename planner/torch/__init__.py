@@ -10,11 +10,12 @@ from dataclasses import replace
 from typing import TYPE_CHECKING, Any, TypeVar
 
 from ..support.errors import InputError, require
+from ..support.units import means_device
 
 require("torch", "torch")
 
 from ..pipeline.request import PlanSource, make_request  # noqa: E402
-from .budget_warning import BudgetWarning  # noqa: E402
+from ..support.budget_warning import BudgetWarning  # noqa: E402
 
 if TYPE_CHECKING:
     from .compiled.compiler import Backend
@@ -41,7 +42,7 @@ def apply(
     The budget is bytes, "20GiB", "60%" of the unplanned peak, "min", or "device" for what the card has left. It covers
     all that the step holds on the model's device. `optimizer`, an object or a name, sets its state aside from the
     start, and `reserve` any other size. With `split`, wide layers and the loss may run in chunks, which changes the
-    order of sums; without it, results are eager's bit for bit.
+    order of sums; without it, results are eager's bit for bit. A list of models shares one budget, and comes back.
     """
     import torch
 
@@ -49,17 +50,16 @@ def apply(
     from .eager.attaching import attach
     from .eager.runtime import Options
 
-    if not isinstance(model, torch.nn.Module):
-        raise InputError(f"a budget is applied to a torch.nn.Module, not to a {type(model).__name__}")
+    models = _modules_in(model)
     if not (optimizer is None or isinstance(optimizer, str | torch.optim.Optimizer)):
         raise InputError(
             f'optimizer is a torch.optim object or a name such as "adamw", not a {type(optimizer).__name__}'
         )
-    is_device = budget is None or (isinstance(budget, str) and budget.strip().lower() == "device")
+    is_device = budget is None or means_device(budget)
     request = make_request(None if is_device else budget, reserve=reserve, keep=keep, recompute=recompute)
     with compat.version_noted():
-        attach(model, Options(request, optimizer, bool(split)))
-    return model
+        attach(models, Options(request, optimizer, bool(split)))
+    return models if isinstance(model, list | tuple) else model  # type: ignore[return-value]
 
 
 def report(model: Any) -> Report:
@@ -67,7 +67,7 @@ def report(model: Any) -> Report:
     from .eager.attaching import runtime_of
     from .eager.report import report_of
 
-    if (runtime := runtime_of(model)) is None:
+    if (runtime := runtime_of(_modules_in(model)[0])) is None:
         raise InputError(f"this {type(model).__name__} has no budget. Call planner.torch.apply on it first.")
     return report_of(runtime)
 
@@ -76,9 +76,21 @@ def remove(model: Model) -> Model:
     """Take the budget off. The model is then as it was before `apply`."""
     from .eager.attaching import detach
 
-    for module in model.modules():  # type: ignore[attr-defined]
+    for module in [part for each in _modules_in(model) for part in each.modules()]:
         detach(module)
     return model
+
+
+def _modules_in(given: Any) -> list[Any]:
+    import torch
+
+    models = list(given) if isinstance(given, list | tuple) else [given]
+    for model in models or [given]:
+        if not isinstance(model, torch.nn.Module):
+            raise InputError(
+                f"a budget is applied to a torch.nn.Module or a list of them, not to a {type(model).__name__}"
+            )
+    return models
 
 
 def backend(
@@ -103,8 +115,14 @@ def backend(
     fused kernels. `split` lets the plan run large ops in chunks of rows. The first forward pass raises
     BudgetError if no plan fits.
     """
-    from .compiled.compiler import Backend
+    import torch
 
+    from .compiled.compiler import Backend
+    from .eager.device import device_for
+
+    if means_device(budget):
+        card = torch.accelerator.current_accelerator(check_available=True)
+        budget = device_for(card or torch.device("cpu")).available_bytes(0)
     if inductor and plan is not None:
         raise InputError("Inductor splits ops up further, so no plan file fits its graph. Give it a budget instead.")
     request = make_request(

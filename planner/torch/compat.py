@@ -442,6 +442,7 @@ class DispatchMode(TorchDispatchMode):  # type: ignore[misc]
     """A mode under which compiled code still compiles. Its handler must be `untraced`."""
 
     supports_higher_order_operators = True
+    only_looks = True  # ops give the same results without it
 
     @classmethod
     def _should_skip_dynamo(cls) -> bool:
@@ -474,9 +475,68 @@ def top_dispatch_mode(kind: type = object) -> Any:
     return None
 
 
-def leave_dispatch_mode_for_this_node() -> None:
-    """For a node's pre-hook. The engine restores the stack of modes before the next node."""
-    torch._C._pop_torch_dispatch_stack(None)
+class FunctionMode(torch.overrides.TorchFunctionMode):  # type: ignore[misc]
+    """One of our own."""
+
+
+function_mode_count: Callable[[], int] = torch._C._len_torch_function_stack
+dispatch_mode_count: Callable[[], int] = torch._C._len_torch_dispatch_stack
+function_modes: Callable[[], list[Any]] = torch.overrides._get_current_function_mode_stack
+dispatch_modes: Callable[[], list[Any]] = torch.utils._python_dispatch._get_current_dispatch_mode_stack
+subclasses_override: Callable[[], bool] = torch._C._is_torch_function_enabled
+is_any_autocast_enabled: Callable[[], bool] = torch._C._is_any_autocast_enabled
+uses_onednn: Callable[[], bool] = torch._C._get_mkldnn_enabled
+is_wrapped: Callable[[torch.Tensor], bool] = torch._C._functorch.is_functorch_wrapped_tensor
+set_grad_enabled: Callable[[bool], None] = torch._C._set_grad_enabled
+
+
+def top_function_mode(kind: type) -> Any:
+    """The innermost of that kind, or None. While a mode handles a call, it is off the stack."""
+    if torch._C._is_torch_function_mode_enabled():
+        for depth in reversed(range(function_mode_count())):
+            if isinstance(mode := torch._C._get_function_stack_at(depth), kind):
+                return mode
+    return None
+
+
+def foreign_modes() -> tuple[tuple[Any, ...], tuple[Any, ...]]:
+    """The function modes and the dispatch modes that are on, apart from ours and from the default device's."""
+    return (
+        tuple(m for m in function_modes() if not (isinstance(m, FunctionMode) or type(m).__name__ == "DeviceContext")),
+        tuple(mode for mode in dispatch_modes() if not isinstance(mode, DispatchMode)),
+    )
+
+
+@contextmanager
+def function_modes_replaced(modes: tuple[Any, ...]) -> Iterator[None]:
+    def replace(wanted: Any) -> None:
+        while function_mode_count():
+            torch._C._pop_torch_function_stack()
+        for mode in wanted:
+            torch._C._push_on_torch_function_stack(mode)
+
+    present = function_modes()
+    try:
+        replace(modes)
+        yield
+    finally:
+        replace(present)
+
+
+@contextmanager
+def dispatch_mode_pushed(mode: Any) -> Iterator[None]:
+    """Without its `__enter__`, which may reset what it has gathered."""
+    torch._C._push_on_torch_dispatch_stack(mode)
+    try:
+        yield
+    finally:
+        torch._C._pop_torch_dispatch_stack(None)
+
+
+def leave_our_dispatch_modes(*_: Any) -> None:
+    """A pre-hook for a node. The engine restores the stack of modes before the next node."""
+    while isinstance(top_dispatch_mode(), DispatchMode) and top_dispatch_mode().only_looks:
+        torch._C._pop_torch_dispatch_stack(None)
 
 
 @untraced
@@ -488,8 +548,94 @@ def pre_hooks_of(module: Any) -> dict[int, Any]:
     return module._forward_pre_hooks  # type: ignore[no-any-return]
 
 
-def is_function_of_custom_op(kind: type) -> bool:
-    return kind.__name__.startswith("GeneratedBackwardFor_")
+def is_compiled_function(kind: type) -> bool:
+    return kind.__module__.startswith("torch._functorch._aot_autograd")
+
+
+def apply_function(kind: Any, /, *args: Any, **kwargs: Any) -> Any:
+    """`kind.apply`, past any stand-in."""
+    return super(FUNCTION_BASE, kind).apply(*args, **kwargs)
+
+
+def is_operator(function: Any) -> bool:
+    return isinstance(function, torch._ops.OpOverload | torch._ops.OpOverloadPacket | torch.library.CustomOpDef)
+
+
+def overloads_of(operator: Any) -> list[Any]:
+    if isinstance(operator, torch._ops.OpOverloadPacket):
+        return [getattr(operator, name) for name in operator.overloads()]
+    return [operator] if isinstance(operator, torch._ops.OpOverload) else []
+
+
+def counts_versions_itself(op: Any) -> bool:
+    """As the `_foreach` ops do, in their kernels. Inside a dispatch mode that is switched off."""
+    return is_dispatched(op) and not torch._C._dispatch_has_kernel_for_dispatch_key(op.name(), "ADInplaceOrView")
+
+
+def is_dispatched(op: Any) -> bool:
+    return bool(torch._C._dispatch_has_kernel(op.name()))
+
+
+def python_kernels_of(op: Any) -> list[Any]:
+    """Those of an op that `torch.library.custom_op` has defined."""
+    definition = torch._library.custom_ops.OPDEFS.get(op.name())
+    wrappers = [] if definition is None else definition._backend_fns.values()
+    return [inspect.getclosurevars(inspect.unwrap(each)).nonlocals.get("fn", object()) for each in wrappers]
+
+
+def overrides_functions(kind: Any) -> bool:
+    """Whether a tensor's class has a `__torch_function__` that does something."""
+    return kind is not torch.Tensor and kind.__torch_function__ is not torch._C._disabled_torch_function_impl
+
+
+def storage_tensors(tensor: torch.Tensor) -> int:
+    """How many tensors there are over its storage. The storage's own Python object is the one user more."""
+    return int(storage_users(tensor.untyped_storage()._cdata)) - 1
+
+
+def is_being_traced() -> bool:
+    """By export, `torch.jit`, `torch.fx` or a transform of `torch.func`, none of which runs a plain step."""
+    return bool(
+        torch.compiler.is_compiling()
+        or torch._C._get_tracing_state()
+        or torch.fx._symbolic_trace._is_fx_tracing_flag
+        or torch._C._get_dispatch_mode(torch._C._TorchDispatchModeKey.FAKE)
+        or torch._C._get_dispatch_mode(torch._C._TorchDispatchModeKey.PROXY)
+    )
+
+
+def is_transformed() -> bool:
+    """Under `vmap`, `torch.func.grad` or forward-mode differentiation, where a tensor is more than its storage."""
+    return bool(torch._C._are_functorch_transforms_active() or torch.autograd.forward_ad._current_level >= 0)
+
+
+_precision = torch._C._get_fp32_precision_getter
+
+
+def product_switches() -> tuple[Any, ...]:
+    return _precision("cuda", "matmul"), _precision("mkldnn", "matmul")
+
+
+def _other_switches() -> tuple[Any, ...]:
+    state = torch._C
+    return (
+        *(state._get_cudnn_enabled(), state._get_cudnn_deterministic(), state._get_mkldnn_enabled()),
+        *(_precision("cuda", "conv"), _precision("mkldnn", "conv"), state._get_deterministic_algorithms()),
+        *(state._get_flash_sdp_enabled(), state._get_mem_efficient_sdp_enabled(), state._get_math_sdp_enabled()),
+        state._get_cudnn_sdp_enabled(),
+    )
+
+
+# Quick to read, and enough to notice the contexts that a model enters around its own calls.
+ALL_KERNEL_PROBES = (product_switches, _other_switches)
+ATTENTION_SWITCHES = (
+    *(
+        (getattr(torch._C, f"_get_{name}_sdp_enabled"), getattr(torch._C, f"_set_sdp_use_{name}"))
+        for name in ("flash", "mem_efficient", "math", "cudnn", "overrideable")
+    ),
+    (lambda: tuple(torch._C._get_sdp_priority_order()), torch._C._set_sdp_priority_order),
+    (torch._C._get_math_sdp_allow_fp16_bf16_reduction, torch._C._set_math_sdp_allow_fp16_bf16_reduction),
+)
 
 
 def backward_id() -> int:
@@ -502,27 +648,6 @@ def may_hook_saved_tensors() -> bool:
     return (
         bool(torch._C._autograd._saved_tensors_hooks_is_enabled()) and not torch._C._are_functorch_transforms_active()
     )
-
-
-def parameter_behind(tensor: torch.Tensor) -> Any:
-    """The Parameter that it is, or is a view of. None for any other tensor."""
-    base = tensor._base
-    base = tensor if base is None else base
-    return base if type(base) is torch.nn.Parameter else None
-
-
-_TRACKS_VERSIONS = torch._C.DispatchKey.ADInplaceOrView
-_EMPTY: dict[torch.device, torch.Tensor] = {}
-
-
-def version_alias(tensor: torch.Tensor) -> torch.Tensor:
-    """An empty tensor that shares this one's version counter, and so sees it change without keeping it alive."""
-    with modes_off(), torch._C._SetExcludeDispatchKeyGuard(_TRACKS_VERSIONS, False):
-        alias = tensor.detach()
-        if (empty := _EMPTY.get(device := tensor.device)) is None:
-            empty = _EMPTY[device] = tensor.new_empty(0)
-        alias.data = empty
-    return alias
 
 
 def saved_by(node: Any) -> Iterator[Any]:
@@ -546,18 +671,20 @@ def _packed(saved: Any) -> Any:
         return seen[-1], tensor._version
 
     with suppress(RuntimeError):
-        saved.register_hooks(pack, lambda packed: unchanged(packed[0], packed[1], packed[0]))
+        saved.register_hooks(pack, unchanged)
     return seen.pop() if seen else None
 
 
-def unchanged(watcher: torch.Tensor, version: int, saved: Any) -> torch.Tensor:
-    """Autograd makes this check only where no hooks are on."""
-    if version_of(watcher) != version:
+@untraced
+def unchanged(packed: tuple[torch.Tensor, int]) -> torch.Tensor:
+    """An unpack hook for a tensor and its version. Autograd makes this check only where no hooks are on."""
+    tensor, version = packed
+    if tensor._version != version:
         raise RuntimeError(
             "one of the variables needed for gradient computation has been modified by an inplace operation: a tensor "
-            f"of shape {list(saved.shape)} is at version {version_of(watcher)}; expected version {version}."
+            f"of shape {list(tensor.shape)} is at version {tensor._version}; expected version {version}."
         )
-    return watcher
+    return tensor
 
 
 @functools.lru_cache(maxsize=1024)
@@ -569,15 +696,78 @@ def is_sharded_unit(module: Any) -> bool:
     return any(kind.__name__ in ("FSDPModule", "FullyShardedDataParallel") for kind in type(module).__mro__)
 
 
+def module_inside_unit(unit: Any) -> Any:
+    """The one whose forward runs while the unit has its weights. FSDP1 is a wrapper around it."""
+    return vars(unit)["_modules"].get("_fsdp_wrapped_module", unit)
+
+
 def frees_weights_after_forward(unit: Any) -> bool:
     state = unit._get_fsdp_state() if hasattr(unit, "_get_fsdp_state") else None
-    return bool(getattr(getattr(state, "_fsdp_param_group", None), "_reshard_after_forward", True))
+    groups = getattr(state, "_fsdp_param_groups", None) or [getattr(state, "_fsdp_param_group", None)]
+    return any(getattr(group, "_reshard_after_forward", True) for group in groups)
+
+
+def current_stream(module: Any, device: torch.device) -> int:
+    """Its id. Building a Stream object for every call would take far longer."""
+    if device.type == "cuda":
+        return int(torch._C._cuda_getCurrentRawStream(device.index))
+    return int(module.current_stream(device).stream_id)
 
 
 def suspended(mode: Any) -> Any:
     """A context without this function mode, if it is the innermost."""
-    is_innermost = torch.overrides._get_current_function_mode() is mode
+    is_innermost = mode is not None and torch.overrides._get_current_function_mode() is mode
     return torch.overrides._pop_mode_temporarily() if is_innermost else nullcontext()
+
+
+TENSOR_DATA = vars(torch._C.TensorBase)["data"]
+set_data: Callable[[torch.Tensor, torch.Tensor], None] = TENSOR_DATA.__set__
+_AUTOGRAD_KEYS = [
+    getattr(torch._C.DispatchKey, f"Autograd{name}") for name in ("Functionality", "Other", "NestedTensor")
+]
+
+
+def versions_shared() -> Any:
+    """A context for `__torch_dispatch__`, in which a detached tensor shares its version counter as it would outside."""
+    return torch._C._SetExcludeDispatchKeyGuard(torch._C.DispatchKey.ADInplaceOrView, False)
+
+
+@contextmanager
+def as_in_forward() -> Iterator[None]:
+    """Grad mode is on, whatever backward has set. Autocast's cache is off, since nobody would clear it."""
+    with_grad, has_cache = torch.is_grad_enabled(), torch.is_autocast_cache_enabled()
+    with torch.inference_mode(False) if torch.is_inference_mode_enabled() else nullcontext():
+        try:
+            set_grad_enabled(True)
+            torch.set_autocast_cache_enabled(False)
+            yield
+        finally:
+            set_grad_enabled(with_grad)
+            torch.set_autocast_cache_enabled(has_cache)
+
+
+def tensor_tables(module: Any) -> tuple[dict[str, Any], dict[str, Any]]:
+    return module._parameters, module._buffers
+
+
+def has_hooks(module: Any) -> bool:
+    return has_forward_hooks(module) or bool(module._backward_hooks or module._backward_pre_hooks)
+
+
+def has_global_module_hooks() -> bool:
+    return bool(torch.nn.modules.module._has_any_global_hook())
+
+
+def is_in_python_backward() -> bool:
+    return isinstance(current_node(), torch.autograd.function.BackwardCFunction)
+
+
+def autograd_on() -> Any:
+    """A context for `__torch_dispatch__`, in which ops are recorded by autograd as they would be outside it."""
+    excluded = torch._C._dispatch_tls_local_exclude_set()
+    for key in (*_AUTOGRAD_KEYS, torch._C.DispatchKey.ADInplaceOrView):
+        excluded = excluded.remove(key)
+    return torch._C._ForceDispatchKeyGuard(torch._C._dispatch_tls_local_include_set(), excluded)
 
 
 def inner_tensors(tensor: Any) -> list[Any]:
@@ -586,6 +776,11 @@ def inner_tensors(tensor: Any) -> list[Any]:
         return [tensor]
     parts = (getattr(tensor, name) for name in tensor.__tensor_flatten__()[0])
     return [inner for part in parts if isinstance(part, torch.Tensor) for inner in inner_tensors(part)]
+
+
+def is_checkpoint_hook(pack: Any) -> bool:
+    """`torch.utils.checkpoint` runs its function again without us, and expects the same tensors to be saved."""
+    return getattr(pack, "__module__", "") == "torch.utils.checkpoint"
 
 
 def run_engine(roots: tuple[torch.Tensor, ...], seeds: tuple[torch.Tensor, ...], keeps_graph: bool = False) -> None:

@@ -19,7 +19,7 @@ from . import BudgetWarning, apply, backend, measure, report
 from .capture.example import Example
 from .capture.loading import load_example
 from .compat import tree_leaves
-from .eager.resident import available_bytes
+from .eager.device import device_for
 
 Results = dict[str, list[torch.Tensor | None]]
 UNLIMITED = "1PiB"
@@ -60,7 +60,7 @@ def _runtime_for(request: Document, stated: str | None) -> str:
 def compare(example: Example, steps: int, **request: Any) -> Document:
     trial = Trial(example)
     if means_device(request.get("budget")):
-        request["budget"] = available_bytes(trial.device, measure.storage_bytes(trial.resident))
+        request["budget"] = device_for(trial.device).available_bytes(measure.storage_bytes(trial.resident))
     planning = backend(**request)
     runs = {"planned": trial.compiled(planning), "eager": trial.model}
     found = {"planned": trial.results(runs["planned"])}

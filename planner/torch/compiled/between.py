@@ -15,7 +15,7 @@ import torch
 
 from ...pipeline.request import Request
 from .. import compat
-from ..eager.kernels import guessed_workspace, operands_of
+from ..eager.op_calls import guessed_workspace, layouts_of
 from ..eager.op_info import OP_INFO, dispatches_itself, tensors_in
 from ..eager.resident import optimizer_needs
 from ..eager.tracker import Tracker
@@ -73,9 +73,9 @@ class Between(compat.DispatchMode):
         if not info.is_view:
             results = tensors_in([made])
             self.tracker.find_all(results)
-            need_bytes = guessed_workspace(info, operands_of(given), operands_of(results))
-            if torch.is_grad_enabled() and (wanting := operands_of([each for each in given if each.requires_grad])):
-                self._result_bytes = sum(result.nbytes for result in operands_of(results))
+            need_bytes = guessed_workspace(info, layouts_of(given), layouts_of(results))
+            if torch.is_grad_enabled() and (wanting := layouts_of([each for each in given if each.requires_grad])):
+                self._result_bytes = sum(result.nbytes for result in layouts_of(results))
                 # The gradients that come and go, and a temporary of their formula.
                 need_bytes += 2 * self._result_bytes + sum(operand.nbytes for operand in wanting)
             self._levels.append(self.tracker.live_bytes - self._found_bytes + self.request.reserve_bytes + need_bytes)
@@ -103,7 +103,7 @@ class Between(compat.DispatchMode):
 
     def begin_piece(self, args: Sequence[Any]) -> None:
         tensors = self._meet(tensors_in(args))
-        own_bytes = sum({each.key: each.nbytes for each in self.tracker.find_all(tensors)}.values())
+        own_bytes = sum({id(each): each.nbytes for each in self.tracker.find_all(tensors)}.values())
         self._beside_bytes = self.tracker.live_bytes - own_bytes - self._state_bytes(trained(args))[0]
 
     def beside_piece(self, last_call: Sequence[Later]) -> Later:
@@ -116,7 +116,7 @@ class Between(compat.DispatchMode):
         """`peak_bytes` is of the piece alone. It leaves `results` behind, and `hidden_bytes` besides."""
         tracker, found_bytes = self.tracker, self._found_bytes
         tracker.find_all(tensors_in(results))
-        tracker.set_hidden(tracker.hidden_bytes + hidden_bytes)
+        tracker.hidden_bytes += hidden_bytes
         self._pieces.append(_Piece(len(self._levels), found_bytes, tracker.live_bytes - found_bytes))
         self._levels.append(self._beside_bytes - found_bytes + peak_bytes)
         self._result_bytes = 0  # its plan has room for a loss

@@ -8,9 +8,9 @@ from typing import Any
 import torch
 
 from .. import compat
+from ..global_settings import GlobalSettings
 from . import pieces
 from .fused_plan import Fused
-from .global_settings import GlobalSettings
 from .shared import OTHER_CODE, Shared
 
 MEASURED_CALLS = 2  # an accelerator's first is not typical

@@ -16,6 +16,7 @@ from torch.fx.experimental.symbolic_shapes import guard_bool
 from ...support.errors import BudgetError, PlannerError
 from .. import compat
 from ..compat import CustomPartitionerFn, compile_fx, disable_current_modes, unset_fake_temporarily
+from ..global_settings import GlobalSettings
 from ..joint import ops, rewrite
 from ..joint.graph import read_joint
 from . import inference
@@ -24,7 +25,6 @@ from .emit import emit
 from .fused_checks import checked, measuring_custom_ops
 from .fused_peak import Workspace, fused_peak
 from .fused_plan import ORIGIN, Fused, FusedChooser
-from .global_settings import GlobalSettings
 from .pieces import describe_break, gradient_bytes
 from .problem import ProblemBuilder, Situation
 from .shared import Shared

@@ -12,10 +12,10 @@ from torch import fx
 
 from ...ir.schedule import Schedule
 from .. import compat
+from ..global_settings import GlobalSettings
 from ..joint import ops, rewrite
 from ..joint.graph import JointGraph
 from .emit import OP_NAME, emit
-from .global_settings import GlobalSettings
 
 Boxed = Callable[[list[Any]], Any]
 

@@ -20,10 +20,10 @@ from torch.fx.experimental.symbolic_shapes import free_unbacked_symbols
 from ...support.errors import BudgetError
 from .. import compat
 from ..compat import disable_current_modes
+from ..global_settings import GlobalSettings
 from ..joint import ops, rewrite
 from ..joint.graph import JointGraph
 from . import pieces, restart
-from .global_settings import GlobalSettings
 from .probe import Layout
 from .problem import Situation
 from .shared import OTHER_CODE, Shared

@@ -12,9 +12,9 @@ from ...memory.simulate import simulate
 from ...memory.split_problem import with_splits
 from ...pipeline.result import Plan, Simulations
 from ..compat import disable_current_modes
+from ..global_settings import GlobalSettings
 from ..joint.graph import JointGraph
 from .choose import Chooser, budget_error
-from .global_settings import GlobalSettings
 from .pieces import Share
 from .problem import ProblemBuilder, Situation
 from .program import Boxed, Program

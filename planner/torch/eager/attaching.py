@@ -1,288 +1,332 @@
-"""Puts a runtime around a model's calls, and around the few entry points of PyTorch that have no hook.
-
-The stand-ins for those entry points are there only while some model has a budget, and pass everything else straight on.
-"""
+"""Puts a runtime around the calls of some models and of their parts, and takes it off again."""
 
 from __future__ import annotations
 
+import threading
 import weakref
-from collections.abc import Callable
+from collections.abc import Callable, Mapping, Sequence
 from contextlib import ExitStack
 from typing import Any
 
 import torch
 from torch import nn
-from torch.optim.optimizer import register_optimizer_step_post_hook
 
+from ...pipeline.request import make_request
 from ...support.errors import InputError
 from .. import compat
-from . import resident
-from .blocks import find_blocks
-from .functions import catch_forward, run_function
-from .live_step import Place, without_proxies
+from . import resident, stand_ins
+from .blocks import Place, find_blocks, has_fast_path
+from .device import RuntimeDevice
 from .runtime import Options, Runtime
-from .splitting.deferred import Deferred, whole
-from .step import Step
 
+_BUDGET = "_recompute_budget"
 _ATTACHED: weakref.WeakKeyDictionary[nn.Module, Attachment] = weakref.WeakKeyDictionary()
-_STAND_INS = ExitStack()
 
 
-def attach(model: nn.Module, options: Options) -> None:
-    if isinstance(model, nn.DataParallel | torch.jit.ScriptModule):
-        raise InputError(
-            f"a {type(model).__name__} cannot take a budget. Use the plain model, or DistributedDataParallel."
-        )
-    inside = {module for module in model.modules() if module in _ATTACHED or _marks_on(module)}
-    for module in model.modules():
-        owner = (
-            call.attachment.runtime.model() if isinstance(call := vars(module).get(compat.CALL_SLOT), _Call) else None
-        )
-        if owner is not None and owner not in inside:
+def attach(
+    models: Sequence[nn.Module],
+    options: Options,
+    device: RuntimeDevice | None = None,
+    units: Mapping[nn.Module, bool] | None = None,
+) -> Runtime:
+    """`estimate` gives its own `device`, and the modules that stand for FSDP's `units`, with whether each reshards."""
+    modules = {module for model in models for module in model.modules()}
+    for model in models:
+        if isinstance(model, nn.DataParallel | torch.jit.ScriptModule):
             raise InputError(
-                f"a part of this model belongs to a {type(owner).__name__} that has a budget already. "
-                "Apply one budget to a module that holds both."
+                f"a {type(model).__name__} cannot take a budget. Use the plain model, or DistributedDataParallel."
             )
-    attachment = Attachment(model, options)
-    attachment.note_tensors(model)
-    attachment.runtime.refuse_if_weights_are_too_large(resident.device_of(model))
+    for model, attachment in list(_ATTACHED.items()):
+        if model not in modules and any(call.module() in modules for call in attachment.calls):
+            raise InputError(
+                f"a part of this model belongs to a {type(model).__name__} that has a budget already. "
+                "Pass both models to one call of planner.torch.apply."
+            )
+    attachment = Attachment(models, options, device, units or {})
+    if device is None:
+        attachment.runtime.refuse_if_weights_are_too_large()
     if options.optimizer is not None:
         resident.optimizer_needs(options.optimizer, [], torch.device("cpu"))
-    for module in inside:
+    for module in modules:
         detach(module)
-    model.register_forward_pre_hook(_Mark(options))
-    attachment.install(model)
+    for model in models:
+        vars(model)[_BUDGET] = _Budget(model, _plain(options))
+        _ATTACHED[model] = attachment
+    attachment.wrap()
+    stand_ins.serve(attachment.runtime, attachment.note_change)
+    for model in models:
+        weakref.finalize(model, _model_has_gone, weakref.ref(attachment)).atexit = False
+    return attachment.runtime
+
+
+def _model_has_gone(reference: weakref.ref[Attachment]) -> None:
+    """The runtime is in reference cycles, and must not keep the weights until the next collection."""
+    if (attachment := reference()) is not None:
+        attachment.runtime.state.read(attachment.models())
+        if not attachment.models():
+            stand_ins.leave(weakref.ref(attachment.runtime))
 
 
 def detach(model: nn.Module) -> None:
-    for key in _marks_on(model):
+    """With the other models that share its budget."""
+    for key in _released_marks(model):
         del compat.pre_hooks_of(model)[key]
-    if attachment := _ATTACHED.pop(model, None):
+    attachment = _ATTACHED.get(model)
+    for each in [model] if attachment is None else attachment.models():
+        _ATTACHED.pop(each, None)
+        vars(each).pop(_BUDGET, None)
+        if isinstance(vars(each).get(compat.CALL_SLOT), _Budget):
+            del vars(each)[compat.CALL_SLOT]
+    if attachment is not None:
         attachment.unwrap()
-    _remove_stand_ins_if_idle()
+        attachment.runtime.update.abandon()
+        stand_ins.leave(weakref.ref(attachment.runtime))
 
 
 def runtime_of(model: nn.Module) -> Runtime | None:
-    """Of the model, or of the one part of it that has a budget."""
+    """Of the model, or of the first part of it that has a budget."""
     for module in model.modules():
-        if module not in _ATTACHED and (marks := _marks_on(module)):
-            compat.pre_hooks_of(module)[marks[0]](module, ())
         if module in _ATTACHED:
             return _ATTACHED[module].runtime
+        if marks := _released_marks(module):
+            return attach([module], compat.pre_hooks_of(module)[marks[0]].options)
+        if (budget := vars(module).get(_BUDGET)) is not None and budget.module() is module:
+            return _Budget.attach(budget)
     return None
 
 
-def _marks_on(module: nn.Module) -> list[int]:
-    return [key for key, hook in compat.pre_hooks_of(module).items() if isinstance(hook, _Mark)]
-
-
-class _Mark:
-    """All that a deep copy or a pickle of the model carries. It gives the copy a runtime of its own."""
-
-    def __init__(self, options: Options) -> None:
-        self.options = options
-
-    @compat.untraced
-    def __call__(self, module: nn.Module, args: Any) -> None:
-        if not torch.compiler.is_compiling() and module not in _ATTACHED:
-            Attachment(module, self.options).install(module)
-
-
 class Attachment:
-    def __init__(self, model: nn.Module, options: Options) -> None:
-        self.runtime = Runtime(model, options)
+    """Only a recorded step needs to know every module. Others pass through the blocks, and what lies around them."""
+
+    def __init__(
+        self,
+        models: Sequence[nn.Module],
+        options: Options,
+        device: RuntimeDevice | None,
+        units: Mapping[nn.Module, bool],
+    ) -> None:
+        self.runtime, self._units = Runtime(models, options, device), weakref.WeakKeyDictionary(units)
+        self.runtime.before_step, self.runtime.wrap_every_module = self.refresh, self._wrap_inner
+        self.runtime.before_backward = self._refresh_roots
         self.calls: list[_Call] = []
-        self.hooks = ExitStack()
+        self._outer: list[_Call] = []
+        self._inner: list[_Call] = []
+        self._has_inner = self._has_changed = False
+        self._ids: set[int] = set()
+        self._hooks = ExitStack()
 
-    def install(self, model: nn.Module) -> None:
-        if not _ATTACHED:
-            _install_stand_ins()
-        _ATTACHED[model] = self
-        weakref.finalize(model, _remove_stand_ins_if_idle).atexit = False
-        self.wrap(model)
+    def models(self) -> list[nn.Module]:
+        return [model for reference in self.runtime.models if (model := reference()) is not None]
 
-    def note_tensors(self, model: nn.Module) -> None:
-        self.runtime.weights, self.runtime.buffers = list(model.parameters()), list(model.buffers())
-
-    def wrap(self, model: nn.Module) -> None:
+    def wrap(self) -> None:
         self.unwrap()
-        self.note_tensors(model)
-        blocks = {
-            module: (number, at == 0)
-            for number, block in enumerate(find_blocks(model))
-            for at, module in enumerate(block)
-        }
-        ends = {block[-1] for block in find_blocks(model)}
+        runtime, models, seen = self.runtime, self.models(), set[nn.Module]()
+        runtime.state.read(models)
+        runtime.paths, runtime.block_paths, runtime.has_units = [], set(), False
+        runs = [block for model in models for block in find_blocks(model)]
+        blocks = {module: (number, run) for number, run in enumerate(runs) for module in run}
+        inside = {part for module in blocks for child in module.children() for part in child.modules()} - blocks.keys()
+        for number, model in enumerate(models):
+            for path, module in model.named_modules(seen, prefix=str(number) if len(runtime.models) > 1 else ""):
+                self._add(module, self._place_of(module, path, *blocks.get(module, (None, []))), module in inside)
+        self._ids, self._has_changed = set(map(id, seen)), False
+        for call in self._outer:
+            call.install()
+
+    def _place_of(self, module: nn.Module, path: str, block: int | None, run: list[nn.Module]) -> Place:
+        return Place(
+            path,
+            block,
+            starts_block=bool(run) and module is run[0],
+            ends_block=bool(run) and module is run[-1],
+            is_unit=module in self._units or compat.is_sharded_unit(module),
+            is_compiled=vars(module).get(compat.CALL_SLOT) is not None or compat.uncompiled(module) is not module,
+            has_fast_path=has_fast_path(module),
+            mark=self.runtime.patterns.mark_of_module(path),
+        )
+
+    def _add(self, module: nn.Module, place: Place, is_inside_block: bool) -> None:
         runtime = self.runtime
-        runtime.block_paths, runtime.is_sharded = set(), False
-        for path, module in model.named_modules():
-            inner, is_sharded = vars(module).get(compat.CALL_SLOT), compat.is_sharded_unit(module)
-            block, starts_block = blocks.get(module, (None, False))
-            is_compiled = inner is not None or compat.uncompiled(module) is not module
-            place = Place(path, block, starts_block, module in ends, is_sharded, is_compiled)
-            self.calls.append(_Call(self, module, place, inner))
-            vars(module)[compat.CALL_SLOT] = self.calls[-1]
-            runtime.is_sharded |= is_sharded
-            if block is not None and type(module).forward is not nn.Module.forward:
-                runtime.block_paths.add(path)
-            if is_sharded:
-                self.hooks.enter_context(module.register_forward_hook(_BeforeResharding(self), prepend=True))
+        self.calls.append(call := _Call(runtime, module, place, vars(module).get(compat.CALL_SLOT)))
+        is_marked = place.mark != runtime.patterns.mark_of_module(place.path.rpartition(".")[0])
+        is_special = place.is_unit or place.is_compiled or place.has_fast_path or is_marked
+        (self._inner if is_inside_block and not is_special else self._outer).append(call)
+        runtime.paths.append(place.path)
+        if place.starts_block and type(module).forward is not nn.Module.forward:
+            runtime.block_paths.add(place.path)
+        if place.is_unit:
+            self._hook_unit(module, self._units.get(module))
+
+    def _hook_unit(self, unit: nn.Module, reshards: bool | None) -> None:
+        """FSDP's own hooks run outside these two."""
+        runtime, reference = self.runtime, weakref.ref(unit)
+        runtime.has_units, inner = True, compat.module_inside_unit(unit)
+
+        @compat.untraced
+        def gathered(*_: Any) -> None:
+            if not torch.compiler.is_compiling() and runtime.open is not None:
+                runtime.open.step.segments.resume()
+
+        @compat.untraced
+        def before_resharding(*_: Any) -> None:
+            if not torch.compiler.is_compiling() and runtime.open is not None and runtime.open.step.depth:
+                if compat.frees_weights_after_forward(reference()) if reshards is None else reshards:
+                    runtime.open.step.splitter.before_resharding()
+                runtime.open.step.segments.pause()
+
+        self._hooks.enter_context(inner.register_forward_pre_hook(gathered))
+        self._hooks.enter_context(inner.register_forward_hook(before_resharding, prepend=True))
 
     def unwrap(self) -> None:
-        self.hooks.close()
+        self._hooks.close()
         for call in self.calls:
-            if (module := call.module()) is not None and vars(module).get(compat.CALL_SLOT) is call:
-                del vars(module)[compat.CALL_SLOT]
-                if call.inner is not None:
-                    vars(module)[compat.CALL_SLOT] = call.inner
-        self.calls = []
+            call.uninstall()
+        self.calls, self._outer, self._inner, self._has_inner = [], [], [], False
+
+    def _wrap_inner(self, is_wanted: bool) -> None:
+        if is_wanted and not self._has_inner and not all(call.is_free for call in self._inner):
+            self.wrap()  # some have been compiled
+        if is_wanted != self._has_inner:
+            self._has_inner = is_wanted
+            for call in self._inner:
+                call.install() if is_wanted else call.uninstall()
+
+    def note_change(self, module: nn.Module) -> None:
+        """It has been given a part or a weight."""
+        self._has_changed |= id(module) in self._ids
 
     @compat.untraced
     def refresh(self) -> None:
         """Before a step. Since the last, the model may have been given adapters, or been compiled or sharded."""
-        model = self.runtime.model()
-        assert model is not None
-        modules = list(model.modules())
-        is_same = len(modules) == len(self.calls) and all(
-            vars(module).get(compat.CALL_SLOT) is call and type(module) is call.kind
-            for module, call in zip(modules, self.calls, strict=True)
-        )
-        if not is_same:
-            self.wrap(model)
-        elif self.runtime.latest is None or not self.runtime.latest.is_verified:
-            self.note_tensors(model)
+        if self._has_changed or not all(call.is_installed for call in self._outer):
+            self.wrap()
+        elif self.runtime.steps_by_mode.total() < 2 or self.runtime.state.is_stale:
+            self.runtime.state.read(self.models())
+
+    def _refresh_roots(self) -> None:
+        """`model.compile()` takes our place, and then no call of ours would ever notice."""
+        if not all(isinstance(vars(model).get(compat.CALL_SLOT), _Call) for model in self.models()):
+            self.wrap()
 
 
-class _BeforeResharding:
-    """A deferred tensor needs its weights, which FSDP is about to free."""
-
-    def __init__(self, attachment: Attachment | None = None) -> None:
-        self.attachment = attachment
-
-    def __reduce__(self) -> tuple[Any, ...]:
-        return _BeforeResharding, ()
-
-    @compat.untraced
-    def __call__(self, module: nn.Module, args: Any, result: Any) -> Any:
-        current = None if torch.compiler.is_compiling() or self.attachment is None else self.attachment.runtime.open
-        if current is None or not current.live.splitter.pending or not compat.frees_weights_after_forward(module):
-            return None
-        current.live.splitter.before_resharding()
-        return without_proxies(result)
-
-
+@torch.jit.unused  # or `torch.jit.script` would compile this class, as the type of an attribute
 class _Call:
     """Stands in for a module's `__call__`, around its hooks too."""
 
-    def __init__(
-        self, attachment: Attachment, module: nn.Module, place: Place, inner: Callable[..., Any] | None
-    ) -> None:
-        self.attachment, self.module, self.kind = attachment, weakref.ref(module), type(module)
+    def __init__(self, runtime: Runtime, module: nn.Module, place: Place, inner: Callable[..., Any] | None) -> None:
+        self.runtime, self.module, self.kind = runtime, weakref.ref(module), type(module)
         self.place, self.inner = place, inner
 
     def __call__(self, *args: Any, **kwargs: Any) -> Any:
-        if self.place.is_compiled:
-            args, kwargs = _whole((args, kwargs))
-        call, live, token = self._begin(args, kwargs)
-        if token is None:
+        runtime, module = self.runtime, self.module()
+        call = self.inner or compat.plain_call(module)
+        if torch.compiler.is_dynamo_compiling():
             return call(*args, **kwargs)
-        try:
-            result = live.returned(token, call(*args, **kwargs))
-        finally:
-            live.leave(token)
-        if not live.depth:
-            self._end(live)
-        return result
+        if runtime.thread is None:
+            return runtime.call_model(module, self._present_place, call, args, kwargs)
+        if runtime.thread != threading.get_ident() or runtime.open is None:
+            runtime.note_other_thread()
+            return call(*args, **kwargs)
+        return runtime.open.step.call_part(module, self.place, call, args, kwargs)
 
     @compat.untraced
-    def _begin(self, args: Any, kwargs: Any) -> tuple[Callable[..., Any], Any, Any]:
-        module, runtime = self.module(), self.attachment.runtime
-        assert module is not None
-        call, current, place = self.inner or compat.plain_call(module), runtime.open, self.place
-        if current is not None and current.live.depth:
-            return call, current.live, current.live.enter(place)
-        if compat.backward_id() != -1 or runtime.model() is None:  # someone else's checkpoint is running it again
-            return call, None, None
-        if current is not None and current.inputs.kind[0] == place.path and runtime.repeats_inference(args, kwargs):
-            return call, current.live, current.live.enter(place)
-        if current is None or current.live.is_over:
-            self.attachment.refresh()
-            place = getattr(vars(module).get(compat.CALL_SLOT), "place", place)
-        live = runtime.step_for(module, place.path, args, kwargs)
-        return call, live, live.enter(place)
+    def _present_place(self) -> Place:
+        """A step may begin by wrapping the model afresh."""
+        call = vars(self.module()).get(compat.CALL_SLOT)
+        return call.place if isinstance(call, _Call) else self.place
 
-    @compat.untraced
-    def _end(self, live: Any) -> None:
-        live.after_part()
+    @property
+    def is_installed(self) -> bool:
+        module = self.module()
+        return type(module) is self.kind and vars(module).get(compat.CALL_SLOT) is self
+
+    @property
+    def is_free(self) -> bool:
+        return (module := self.module()) is None or vars(module).get(compat.CALL_SLOT) is None
+
+    def install(self) -> None:
+        if (module := self.module()) is not None:
+            vars(module)[compat.CALL_SLOT] = self
+
+    def uninstall(self) -> None:
+        if (module := self.module()) is not None and vars(module).get(compat.CALL_SLOT) is self:
+            del vars(module)[compat.CALL_SLOT]
+            if self.inner is not None:
+                vars(module)[compat.CALL_SLOT] = self.inner
+
+    def __reduce__(self) -> tuple[Any, ...]:
+        """Most modules leave this slot out of a copy, but a recurrent or a parametrized one does not."""
+        budget = vars(self.module()).get(_BUDGET)
+        return budget.__reduce__() if budget is not None else (type(None), ())
 
 
 compat.untraced(_Call.__call__, callees_too=False)
-_whole = compat.untraced(whole)
 
 
-def _install_stand_ins() -> None:
-    _STAND_INS.close()
-    home, name = compat.ENGINE_ENTRY
-    run_engine, resize = getattr(home, name), torch.UntypedStorage.resize_
+# Copies and pickles
 
-    def run_backward(roots: Any, seeds: Any, keeps_graph: bool, creates_graph: bool, *args: Any, **kwargs: Any) -> Any:
-        with _backward_of_open_steps(roots, keeps_graph, creates_graph):
-            return run_engine(roots, seeds, keeps_graph, creates_graph, *args, **kwargs)
 
-    def apply(kind: Any, *args: Any, **kwargs: Any) -> Any:
-        inner = super(compat.FUNCTION_BASE, kind).apply
-        # DDP passes every output through a Function of its own, which is no reason to make the logits.
-        if Deferred in map(type, args) and not kind.__module__.startswith("torch.nn.parallel"):
-            args = whole(args)
-        step = compat.top_dispatch_mode(Step)
-        return inner(*args, **kwargs) if step is None else run_function(step, kind, inner, args, kwargs)
+def _plain(options: Options) -> dict[str, Any]:
+    """A copy of the model has other weights, and so another optimizer, unless that is only a name."""
+    request = options.request
+    return {
+        "budget": request.budget,
+        "reserve": request.reserve_bytes,
+        "keep": list(request.settings.keep),
+        "recompute": list(request.settings.recompute),
+        "optimizer": options.optimizer if isinstance(options.optimizer, str) else None,
+        "split": options.split,
+    }
+
+
+@torch.jit.unused  # or `torch.jit.script` would compile this class, as the type of an attribute
+class _Budget:
+    """All that a deep copy or a pickle of the model carries. The copy's first call gives it a runtime of its own."""
+
+    def __init__(self, module: nn.Module, fields: dict[str, Any]) -> None:
+        self.module, self.fields = weakref.ref(module), fields
+
+    def __reduce__(self) -> tuple[Any, ...]:
+        module = self.module()
+        return (type(None), ()) if module is None else (restore_budget, (module, self.fields))
+
+    def attach(self) -> Runtime:
+        fields, module = self.fields, self.module()
+        assert module is not None
+        request = make_request(
+            fields["budget"], reserve=fields["reserve"], keep=fields["keep"], recompute=fields["recompute"]
+        )
+        return attach([module], Options(request, fields["optimizer"], fields["split"]))
+
+    def __call__(self, *args: Any, **kwargs: Any) -> Any:
+        module = self.module()
+        if torch.compiler.is_compiling():
+            return compat.plain_call(module)(*args, **kwargs)
+        _attach_copy(self)
+        return vars(module)[compat.CALL_SLOT](*args, **kwargs)
+
+
+@compat.untraced
+def _attach_copy(budget: _Budget) -> None:
+    budget.attach()
+
+
+def restore_budget(module: nn.Module, fields: dict[str, Any]) -> _Budget:
+    """Pickled models name this function. It runs while the module is still an empty shell."""
+    budget = vars(module)[compat.CALL_SLOT] = _Budget(module, fields)
+    return budget
+
+
+class _Mark:
+    """Models pickled by the first release carry their `Options` in this forward pre-hook."""
+
+    options: Options
 
     @compat.untraced
-    def make_context(context: Any) -> None:
-        if (step := compat.top_dispatch_mode(Step)) is not None:
-            kind = compat.function_of(context)
-            catch_forward(step, kind, super(compat.FUNCTION_BASE, kind).apply, context)
-
-    @compat.untraced
-    def resize_storage(storage: Any, size: int) -> Any:
-        resize(storage, size)
-        for attachment in list(_ATTACHED.values()):
-            if attachment.runtime.is_sharded:
-                attachment.runtime.tracker.resized(storage)
-        return storage
-
-    @compat.untraced
-    def optimizer_stepped(optimizer: Any, *_: Any) -> None:
-        for attachment in list(_ATTACHED.values()):
-            attachment.runtime.optimizer_stepped(optimizer)
-
-    _replace(home, name, compat.untraced(run_backward))
-    _replace(compat.FUNCTION_BASE, "apply", classmethod(compat.untraced(apply)))
-    if compat.FUNCTION_BASE is torch.autograd.Function:  # an `apply` that was bound earlier goes straight to C++
-        _replace(torch.autograd.function.BackwardCFunction, "__init__", make_context)
-    _replace(torch.UntypedStorage, "resize_", resize_storage)
-    _STAND_INS.enter_context(register_optimizer_step_post_hook(optimizer_stepped))
+    def __call__(self, module: nn.Module, args: Any) -> None:
+        if not torch.compiler.is_compiling():
+            attach([module], self.options)
 
 
-def _replace(owner: Any, name: str, stand_in: Any) -> None:
-    if name in vars(owner):
-        _STAND_INS.callback(setattr, owner, name, vars(owner)[name])
-    else:
-        _STAND_INS.callback(delattr, owner, name)
-    setattr(owner, name, stand_in)
-
-
-def _remove_stand_ins_if_idle() -> None:
-    if not list(_ATTACHED):
-        _STAND_INS.close()
-
-
-def _backward_of_open_steps(roots: Any, keeps_graph: bool, creates_graph: bool) -> ExitStack:
-    with ExitStack() as passes:
-        for model, attachment in list(_ATTACHED.items()) if compat.backward_id() == -1 else ():
-            if not isinstance(vars(model).get(compat.CALL_SLOT), _Call):  # `model.compile()` has taken our place
-                attachment.wrap(model)
-            current = attachment.runtime.open
-            if current is not None and current.live.with_grad and current.live.step.function is None:
-                passes.enter_context(current.live.backward(roots, keeps_graph, creates_graph))
-        return passes.pop_all()
+def _released_marks(module: nn.Module) -> list[int]:
+    return [key for key, hook in compat.pre_hooks_of(module).items() if isinstance(hook, _Mark)]

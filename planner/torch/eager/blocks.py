@@ -2,7 +2,9 @@
 
 from __future__ import annotations
 
+from collections import Counter
 from collections.abc import Iterator
+from dataclasses import dataclass
 from itertools import accumulate, groupby, pairwise
 from math import isqrt
 
@@ -13,6 +15,24 @@ from .. import compat
 _LISTS = (nn.ModuleList, nn.Sequential)
 
 
+@dataclass(frozen=True)
+class Place:
+    """Where a module stands in the model."""
+
+    path: str
+    block: int | None = None
+    starts_block: bool = False
+    ends_block: bool = False
+    is_unit: bool = False  # of FSDP, which has its weights only during its own passes
+    is_compiled: bool = False
+    has_fast_path: bool = False  # that PyTorch takes in evaluation, unless a function mode is on
+    mark: str | None = None  # if `keep` or `recompute` names it
+
+
+def has_fast_path(module: nn.Module) -> bool:
+    return isinstance(module, nn.MultiheadAttention | nn.TransformerEncoderLayer | nn.TransformerEncoder)
+
+
 def find_blocks(model: nn.Module) -> list[list[nn.Module]]:
     """Each block is one layer, or a run of layers too small to stand alone. With no list of layers, the children."""
     # A list of one layer may be called again and again, as ALBERT's is.
@@ -21,6 +41,13 @@ def find_blocks(model: nn.Module) -> list[list[nn.Module]]:
     while not blocks and len(children := list(model.children())) == 1:
         model = children[0]
     return blocks or _runs(list(model.children()))
+
+
+def repeated_layers(model: nn.Module) -> list[nn.Module]:
+    """The blocks that are one module with parts, and not the only one of their class."""
+    layers = list(dict.fromkeys(block[0] for block in _blocks_in(model) if len(block) == 1 and _has_children(block[0])))
+    counts = Counter(map(type, layers))
+    return [layer for layer in layers if counts[type(layer)] > 1]
 
 
 def _blocks_in(module: nn.Module) -> Iterator[list[nn.Module]]:

@@ -1,37 +1,18 @@
-"""What the runtime must know of each operator: what it writes, and whether it can run again."""
+"""What an ATen operator or a custom op writes and draws, read from its schema, and helpers for its arguments."""
 
 from __future__ import annotations
 
 from collections.abc import Callable, Iterable
 from dataclasses import dataclass
+from functools import partial
 from typing import Any
 
 import torch
 
-from ...ir.optypes import Kind, kind_of
 from .. import compat
 
 _UNDECLARED_VIEWS = frozenset(["_unsafe_view", "unsafe_split", "unsafe_split_with_sizes", "unsafe_chunk"])
 _UNINITIALIZED = frozenset(["empty", "empty_like", "empty_permuted", "empty_strided", "new_empty", "new_empty_strided"])
-# Their first argument gives only a shape, a dtype and a device.
-_SHAPE_READERS = frozenset(
-    [
-        "empty_like",
-        "full_like",
-        "ones_like",
-        "rand_like",
-        "randint_like",
-        "randn_like",
-        "zeros_like",
-        "new_empty",
-        "new_empty_strided",
-        "new_full",
-        "new_ones",
-        "new_zeros",
-    ]
-)
-# They set every element that they are given, whatever it held.
-_OVERWRITERS = frozenset(["bernoulli_", "copy_", "exponential_", "fill_", "normal_", "random_", "uniform_", "zero_"])
 # They update running statistics, though their schemas do not say so.
 _UNDECLARED_WRITES = dict.fromkeys(
     [
@@ -49,7 +30,6 @@ _RUN_ONCE = frozenset(
     ["_cudnn_rnn", "miopen_rnn", "lift_fresh", "record_stream", "resize_", "resize_as_", "set_", "_resize_output_"]
 )
 _COLLECTIVES = ("c10d", "_c10d", "_dtensor", "fsdp", "symm_mem")
-_INDIFFERENT_TO_GRAD_MODE = (Kind.POINTWISE, Kind.COPY, Kind.FILL, Kind.MATMUL)
 _BUILT_IN = ("aten", "prims", "mkldnn")
 
 
@@ -60,15 +40,15 @@ class OpInfo:
     kernel: Callable[..., Any]
     is_view: bool = False
     written: tuple[tuple[int, str], ...] = ()  # arguments, by position and name
+    writes_first: bool = False  # and returns it
+    changes_layout: bool = False  # in place
     may_rerun: bool = False
     may_draw: bool = False  # from the default generator
     is_custom: bool = False
     is_collective: bool = False
     is_uninitialized: bool = False
-    reads_only_shape: bool = False
-    overwrites: bool = False
-    has_dynamic_shape: bool = False
-    needs_grad_mode: bool = False  # the CPU's LSTM makes its workspace only then
+    has_out: bool = False
+    reads_contents: bool = False  # on the host, for its result or for that result's size
 
     def written_tensors(self, args: tuple[Any, ...], kwargs: dict[str, Any]) -> list[torch.Tensor]:
         return tensors_in(args[at] if at < len(args) else kwargs.get(name) for at, name in self.written)
@@ -92,27 +72,32 @@ def _describe(op: Any) -> OpInfo:
         for at, argument in enumerate(arguments)
         if (argument.alias_info and argument.alias_info.is_write) or argument.name in _UNDECLARED_WRITES.get(name, ())
     )
-    changes_layout = torch.Tag.inplace_view in op.tags and name not in _RUN_ONCE
+    changes_layout = torch.Tag.inplace_view in op.tags
     is_collective, is_custom = op.namespace.startswith(_COLLECTIVES), op.namespace not in _BUILT_IN
-    is_view = (op.is_view and name != "lift_fresh") or name in _UNDECLARED_VIEWS or changes_layout
+    is_view = ((op.is_view or changes_layout) and name not in _RUN_ONCE) or name in _UNDECLARED_VIEWS
     if is_collective and not written and op.namespace == "c10d" and name.endswith("_"):
         written = ((0, arguments[0].name),)
     return OpInfo(
         name,
         f"{op.namespace}.{name}",
-        compat.kernel_of(op),
+        partial(_counting_versions, op) if written and compat.counts_versions_itself(op) else compat.kernel_of(op),
         is_view=(is_view and not is_custom) or op.namespace in ("prim", "profiler"),
         written=written,
+        writes_first=bool(written) and written[0][0] == 0 and len(compat.schema_of(op).returns) == 1,
+        changes_layout=changes_layout,
         may_rerun=not is_collective and name not in _RUN_ONCE,
         may_draw=is_custom or torch.Tag.nondeterministic_seeded in op.tags,
         is_custom=is_custom,
         is_collective=is_collective,
         is_uninitialized=name in _UNINITIALIZED,
-        reads_only_shape=name in _SHAPE_READERS and not written,
-        overwrites=name in _OVERWRITERS or any(argument.is_out for argument in arguments),
-        needs_grad_mode=is_custom or kind_of(name) not in _INDIFFERENT_TO_GRAD_MODE,
-        has_dynamic_shape=torch.Tag.dynamic_output_shape in op.tags,
+        has_out=any(argument.is_out for argument in arguments),
+        reads_contents=torch.Tag.dynamic_output_shape in op.tags or torch.Tag.data_dependent_output in op.tags,
     )
+
+
+def _counting_versions(op: Any, *args: Any, **kwargs: Any) -> Any:
+    with compat.versions_shared():
+        return op(*args, **kwargs)
 
 
 def tensors_in(items: Iterable[Any]) -> list[torch.Tensor]:

@@ -1,53 +1,37 @@
-"""What a step holds apart from its activations, and what the device has room for."""
+"""What a step holds apart from its activations."""
 
 from __future__ import annotations
 
-import os
-from contextlib import suppress
-from pathlib import Path
+from collections import Counter
+from collections.abc import Iterable
 from typing import Any
 
 import torch
 from torch import nn
 
-from ...cost.allocator import usable_bytes
 from ...cost.optimizers import optimizer_bytes, optimizer_named
 from ...support.errors import InputError
 from .. import compat
 from .op_info import has_storage
 
 
-def device_of(model: nn.Module) -> torch.device:
-    """Where most of its weights are, an accelerator before the CPU."""
-    sizes: dict[torch.device, int] = {}
-    for weight in model.parameters():
-        sizes[weight.device] = sizes.get(weight.device, 0) + weight.numel()
-    return max(sizes, key=lambda device: (device.type != "cpu", sizes[device]), default=torch.device("cpu"))
+def device_of(weights: Iterable[torch.Tensor], inputs: Iterable[torch.Tensor] = ()) -> torch.device:
+    """The one that computes: the accelerator with most of the weights, or else that of the inputs.
+
+    Weights that are offloaded rest on the CPU or on `meta`, and come to the inputs' device only while they are used.
+    """
+    sizes: Counter[torch.device] = Counter()
+    for weight in weights:
+        sizes[weight.device] += weight.numel()
+    for tensor in inputs:
+        sizes[tensor.device] += 0
+    rank = {"meta": 0, "cpu": 1}
+    return max(sizes, key=lambda device: (rank.get(device.type, 2), sizes[device]), default=torch.device("cpu"))
 
 
 def local_tensors(tensors: Any, device: torch.device) -> list[torch.Tensor]:
     inner = (part for tensor in tensors for part in compat.inner_tensors(tensor))
     return [tensor for tensor in inner if has_storage(tensor) and tensor.device == device]
-
-
-def available_bytes(device: torch.device, held_bytes: int) -> int:
-    """What the step may hold in all, of which it has `held_bytes` already."""
-    if device.type == "meta":
-        raise InputError('a model on the meta device needs a budget, such as "24GiB"')
-    if device.type != "cpu":
-        module = torch.get_device_module(device)
-        if not hasattr(module, "mem_get_info"):
-            return usable_bytes(module.recommended_max_memory())
-        free_bytes, total_bytes = module.mem_get_info(device)
-        share = getattr(module, "get_per_process_memory_fraction", lambda _: 1.0)(device)
-        return usable_bytes(int(min(free_bytes + module.memory_reserved(device), share * total_bytes)))
-    import psutil
-
-    free_bytes = psutil.virtual_memory().available
-    with suppress(OSError, ValueError):  # a container may have far less than its host
-        limit, used = (int(Path("/sys/fs/cgroup", name).read_text()) for name in ("memory.max", "memory.current"))
-        free_bytes = min(free_bytes, limit - min(used, psutil.Process(os.getpid()).memory_info().rss))
-    return int(free_bytes + held_bytes)
 
 
 def bucket_bytes(wrapper: Any, device: torch.device) -> int:

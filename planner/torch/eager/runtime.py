@@ -1,42 +1,48 @@
-"""Holds one model's steps to their budget: chooses how each runs, watches its peak, and learns from it."""
+"""Holds the steps of some models to one budget: chooses how each runs, judges its peak, and keeps its record."""
 
 from __future__ import annotations
 
 import logging
+import threading
+import time
 import weakref
-from dataclasses import dataclass, replace
+from collections import Counter, defaultdict, deque
+from collections.abc import Callable, Sequence
+from dataclasses import dataclass
 from typing import Any
 
 import torch
 from torch import nn
 
-from ...cost.devices import Device
-from ...passes.settings import Settings
 from ...pipeline.request import Request, budget_in_bytes
+from ...support.budget_warning import warn
 from ...support.errors import BudgetError
-from ...support.patterns import matcher
 from ...support.units import exact_bytes, format_bytes
 from .. import compat
-from ..budget_warning import warn
+from . import device as devices
 from . import resident
-from .kernels import Kernels
-from .learning import Inputs, Known
-from .live_step import LiveStep
-from .op_info import tensors_in
-from .record import Notes, Record
-from .splitting.choice import Splits
-from .splitting.sites import MOST_CHUNKS, Splitter
+from .backups import Vectors
+from .blocks import Place
+from .history import History, Outlook
+from .inputs import inputs_of, tensors_behind
+from .meter import Meter, Pass, place_of
+from .modes import Mode, next_mode
+from .patterns import Patterns
+from .record import Record
+from .refusal import refusal, weights_refusal
+from .shared import Shared
+from .splitting.sites import MOST_CHUNKS, SplitRules
+from .state import State
 from .step import Step
-from .times import rates_of
-from .tracker import Tracker
+from .tracker import FIXED, Tracker
+from .update import Update
 
 _LOG = logging.getLogger("recompute")
-_MOST_KNOWN = 24
-_MOST_ATTEMPTS = 3  # to plan one kind of step again. After that, its steps stay guarded.
-# Solving takes time, so inputs get a plan of their own only if they differ this much from those that have one.
-_LARGER, _SMALLER = 1.1, 0.6
-_LARGER_WITHOUT_GRADIENTS = 1.25  # `generate` grows its inputs with every token
-_RECORD_EVERY = 16  # steps, once they have kept straying from their plan
+_SPARE = 0.002  # of the limit, for what a CPU hides from us, such as labels that only the loss sees
+# A collective's buffers are freed when another thread or stream is done with them, which varies from step to step.
+_COLLECTIVES_IN_FLIGHT, _MOST_SPARE = 4, 0.05
+_MOST_KINDS, _TIMES_KEPT = 64, 100
+_RUNTIMES: weakref.WeakSet[Runtime] = weakref.WeakSet()
 
 
 @dataclass(frozen=True)
@@ -47,451 +53,510 @@ class Options:
     optimizer: Any = None
     split: bool = True
 
-    def __reduce__(self) -> tuple[Any, ...]:
-        """A copy of the model has other parameters, and so another optimizer."""
-        return Options, (self.request, self.optimizer if isinstance(self.optimizer, str) else None, self.split)
+
+@dataclass(frozen=True)
+class Finished:
+    """A training step, for the report."""
+
+    mode: Mode
+    passes: list[Pass]
+    eager_peak_bytes: int
+    shift_bytes: int  # that it held beyond its record's step, from start to end
+    chunks: dict[str, int]
 
 
 @dataclass
 class _Open:
-    live: LiveStep
-    inputs: Inputs
-    known: Known | None  # whose policy it follows
-    wants_plan: bool
-    allocator_peak_bytes: int
-    was_guarded: bool = False  # from its start
-    state_bytes: int = 0
-    later_inputs: list[Inputs] | None = None
+    step: Step
+    history: History
+    outlook: Outlook
+    thread: int
+    whole: tuple[str, int] | None = None  # the latest wide result that the user's code has read whole
 
 
 class Runtime:
-    def __init__(self, model: nn.Module, options: Options) -> None:
-        self.model, self.options, self.request = weakref.ref(model), options, options.request
-        self.weights: list[nn.Parameter] = []
-        self.buffers: list[torch.Tensor] = []
+    def __init__(
+        self, models: Sequence[nn.Module], options: Options, device: devices.RuntimeDevice | None = None
+    ) -> None:
+        self.models, self.options, self.request = [weakref.ref(model) for model in models], options, options.request
+        self.patterns = Patterns(self.request.settings.keep, self.request.settings.recompute)
+        self.state = State(options.optimizer)
+        self.state.read(models)
+        # What `attaching` knows of the modules, and does with them.
+        self.paths: list[str] = []
         self.block_paths: set[str] = set()
-        self.is_sharded = False
-        self.rates: Device | None = None
+        self.has_units = False
+        self.before_step: Callable[[], None] = lambda: None
+        self.before_backward: Callable[[], None] = lambda: None
+        self.wrap_every_module: Callable[[bool], None] = lambda _: None
         self.most_chunks_in_blocks = MOST_CHUNKS
-        self.tracker, self.kernels = Tracker(torch.device("cpu")), Kernels(torch.device("cpu"))
+        self.keeps_block_inputs = False
+
+        self._given_device = device
+        self.shared: Shared | None = None
+        self.histories: dict[Any, History] = defaultdict(History)
         self.open: _Open | None = None
-        self.known: list[Known] = []
-        self.latest: Known | None = None
-        self.optimizers: weakref.WeakKeyDictionary[Any, int] = weakref.WeakKeyDictionary()  # with their temporaries
+        self.thread: int | None = None  # that is inside a call of the model
+        self.update = Update(self.state)
+        self._unjudged: tuple[History, Record] | None = None
+        self._collective_bytes = 0
+
         self.budget_bytes = self.request.budget_bytes
-        self.eager_peak_bytes = self.update_bytes = self.peak_bytes = self.latest_peak_bytes = self.steps = 0
-        self.has_warned = False
-        self._ddp: Any = lambda: None
-        self._strayed: tuple[int, int] = (0, 0)  # in a row, and the last one's structure
-        self._seen_twice: Inputs | None = None
-        self._inference: dict[tuple[Any, ...], tuple[int, bool]] = {}  # the largest seen, and whether any was split
-        self._matchers = [matcher(pattern.removeprefix("type:")) for pattern in self.request.settings.keep]
+        self.eager_peak_bytes = self.highest_peak_bytes = self.peak_bytes = 0
+        self.is_peak_measured = True
+        self.largest: Finished | None = None
+        self.steps_by_mode: Counter[Mode] = Counter()
+        self.step_times_s: deque[float] = deque(maxlen=_TIMES_KEPT)
+        self.planning_s = 0.0
+        self._began_s = self._ended_s = 0.0
+        self._warned: set[str] = set()
+        _RUNTIMES.add(self)
 
-    # What is held
+    def refuse_if_weights_are_too_large(self) -> None:
+        tracker = Tracker(resident.device_of(self.state.weights))
+        tracker.find_all([*self.state.weights, *self.state.buffers])
+        if self.budget_bytes is not None and tracker.live_bytes + self.request.reserve_bytes > self.budget_bytes:
+            raise weights_refusal(self.budget_bytes, tracker.live_bytes, bool(self.request.reserve_bytes))
 
-    def refuse_if_weights_are_too_large(self, device: torch.device) -> None:
-        tensors = resident.local_tensors([*self.weights, *self.buffers], device)
-        size = sum({compat.storage_key(s := t.untyped_storage()): s.nbytes() for t in tensors}.values())
-        if self.budget_bytes is not None and size + self.request.reserve_bytes > self.budget_bytes:
-            raise BudgetError(
-                f"the step does not fit in {format_bytes(self.budget_bytes)}: the weights alone take "
-                f"{exact_bytes(size)}{', besides the reserve' * bool(self.request.reserve_bytes)}. "
-                "Use a narrower type, or shard them."
-            )
+    # Calls of the model
 
-    def _state_bytes(self) -> int:
-        """Counts the weights, the optimizers' state and DDP's buckets."""
-        tracker = self.tracker
-        weights = tracker.find_all(self.weights)
-        for allocation in weights:
-            allocation.is_weight = True
-        states = [tensor for optimizer in self.optimizers for tensor in resident.optimizer_state(optimizer)]
-        if (wrapper := self._ddp()) is not None and not tracker.is_accelerator:
-            tracker.set_hidden(resident.bucket_bytes(wrapper, tracker.device))
-        held = {each.key: each.nbytes for each in weights + tracker.find_all(self.buffers + states)}
-        return sum(held.values()) + tracker.hidden_bytes
-
-    def _set_aside_bytes(self) -> int:
-        """The reserve, and the state of an optimizer that has not yet stepped."""
-        optimizer = self.options.optimizer
-        if optimizer is None or (self.optimizers and (isinstance(optimizer, str) or optimizer.state)):
-            return self.request.reserve_bytes
-        return self.request.reserve_bytes + resident.optimizer_needs(optimizer, self.weights, self.tracker.device)[0]
-
-    def _gradient_bytes(self, missing_only: bool = False) -> int:
-        trained = (w for w in self.weights if w.requires_grad and not (missing_only and w.grad is not None))
-        return sum(tensor.nbytes for tensor in resident.local_tensors(trained, self.tracker.device))
-
-    def _gradients(self) -> list[torch.Tensor]:
-        return [gradient for weight in self.weights if weight.is_leaf and (gradient := weight.grad) is not None]
-
-    # Steps
+    def call_model(
+        self, module: Any, place: Callable[[], Place], call: Callable[..., Any], args: Any, kwargs: Any
+    ) -> Any:
+        """For a call from outside it."""
+        if (step := self._step_for(module, place(), args, kwargs)) is None:
+            return call(*args, **kwargs)
+        try:
+            self.thread = threading.get_ident()
+            return step.call_model(module, place(), call, args, kwargs)
+        finally:
+            self.thread = None
 
     @compat.untraced
-    def step_for(self, module: nn.Module, path: str, args: Any, kwargs: Any) -> LiveStep:
-        """For a call of the model from outside it."""
-        device = self.tracker.device
-        autocast = torch.amp.is_autocast_available(device.type) and torch.is_autocast_enabled(device.type)
-        with compat.overrides_off():
-            inputs = Inputs.of((path, module.training, torch.is_grad_enabled(), autocast), args, kwargs)
-            if wrapper := compat.active_ddp() or (isinstance(module, nn.parallel.DistributedDataParallel) and module):
-                self._ddp = weakref.ref(wrapper)
-            if self.open is not None and self.open.live.is_over:
-                self.close()
-            if self.open is None:
-                self.open = self._start(inputs, tensors_in((*args, *kwargs.values())))
-            else:
-                self._continue(self.open, inputs)
-                self.tracker.find_all(tensors_in((*args, *kwargs.values())))
-        return self.open.live
-
-    def repeats_inference(self, args: Any, kwargs: Any) -> bool:
-        """Whether this is one more small pass without gradients, as in `generate`, which needs no step of its own."""
+    def _step_for(self, module: nn.Module, place: Place, args: Any, kwargs: Any) -> Step | None:
         current = self.open
-        if current is None or current.live.with_grad or not current.live.is_passive or torch.is_grad_enabled():
-            return False
-        inputs = Inputs.of(current.inputs.kind[:4], args, kwargs)
-        largest, _ = self._inference.get(inputs.kind, (-1, False))
-        return inputs.kind == current.inputs.kind and inputs.elements <= _LARGER_WITHOUT_GRADIENTS * largest
+        if compat.is_being_traced():
+            return None
+        if compat.is_transformed():
+            self.warn_once("transform", "under vmap or another transform of torch.func, the budget is not enforced.")
+            return None
+        if compat.backward_id() != -1:  # someone else's checkpoint may be running it again
+            hooks = compat.saved_tensor_hooks()
+            if (current is not None and current.step.backward is not None) or (
+                hooks and compat.is_checkpoint_hook(hooks[0])
+            ):
+                return None
+        if wrapper := compat.active_ddp() or (isinstance(module, nn.parallel.DistributedDataParallel) and module):
+            self.state.ddp = weakref.ref(wrapper)
+        if current is None or current.step.is_over:
+            with compat.overrides_off():
+                self.close()
+                self.open = current = self._start(module, place, args, kwargs)
+        # Another thread's draws would spoil ours, and ours would rewind its.
+        others = (each.open for each in list(_RUNTIMES) if each is not self)
+        is_alone = not any(each and each.thread != current.thread and not each.step.is_over for each in others)
+        current.step.taper.may_draw = is_alone and not current.step.shared.device.is_capturing()
+        return current.step
 
-    def _continue(self, current: _Open, inputs: Inputs) -> None:
-        current.later_inputs = later = current.later_inputs or []
-        before = current.known.later_inputs[len(later) :] if current.known else []
-        if current.known and not (before and before[0].covers(inputs)):
-            current.live.stray()
-        later.append(inputs)
+    def step_for_backward(self) -> Step | None:
+        """The one that a call of the autograd engine on this thread belongs to."""
+        if self.thread is None and compat.backward_id() == -1:
+            self.before_backward()
+        current, thread = self.open, threading.get_ident()
+        if current is None or self.thread not in (None, thread):
+            return None
+        # With a card, a backward pass runs its hooks, and so any pass inside it, on a thread of the engine's.
+        is_elsewhere = current.thread != thread and any(
+            each.open and each.open.thread == thread for each in list(_RUNTIMES)
+        )
+        return None if is_elsewhere or compat.is_being_traced() else current.step
 
-    def _start(self, inputs: Inputs, tensors: list[torch.Tensor]) -> _Open:
-        self._follow_device()
-        tracker, gradients = self.tracker, self._gradients()
-        state_bytes = self._state_bytes()
-        tracker.find_all(gradients + tensors)
-        tracker.ask_allocator()
-        tracker.restart()
-        if self.budget_bytes is None and self.request.budget is None:
-            self.budget_bytes = resident.available_bytes(tracker.device, tracker.live_bytes)
-        allocator_peak = torch.accelerator.max_memory_allocated(tracker.device) if tracker.is_accelerator else 0
-        if not torch.is_grad_enabled():
-            return _Open(self._inference_step(inputs), inputs, None, False, allocator_peak)
-        trained = sum(weight.requires_grad for weight in self.weights)
-        inputs = inputs._replace(kind=(*inputs.kind, trained, bool(gradients)))
-        known, wants_plan = self._choose(inputs)
-        if known is not None:
-            known = self.latest = self._planned(known, state_bytes)
-        live = self._training_step(known, inputs, wants_plan)
-        wants_plan |= known is not None and known.wants_new_record
-        return _Open(live, inputs, known, wants_plan, allocator_peak, live.step.is_guarded)
+    @compat.untraced
+    def note_other_thread(self) -> None:
+        if compat.backward_id() == -1:
+            self.warn_once("thread", "two threads are inside the model at once, and the budget holds for only one.")
 
-    def _follow_device(self) -> None:
+    def note_alias(self, tensor: torch.Tensor, how: str, is_likely: bool = True) -> None:
+        """The user's code can now write to it without counting a version. Inside the model, the tape would see that."""
+        if self.shared is None or self.has_units or self.thread == threading.get_ident():
+            return
+        if self.shared.guards.has_anything_to_guard:
+            self.shared.guards.before_outside_write(tensor, how, may_copy=is_likely)
+
+    def before_swap(self, tensor: torch.Tensor, other: torch.Tensor) -> None:
+        if self.shared is not None and not self.has_units:
+            self.state.is_stale |= isinstance(tensor, nn.Parameter)
+            counting = None if self.open is None or tensor.is_leaf else self.open.step.counting
+            self.shared.guards.before_swap(tensor, other, () if counting is None else counting.handles())
+
+    @property
+    def latest_step_s(self) -> float:
+        return max(0.0, self._ended_s - self._began_s)
+
+    def _start(self, module: nn.Module, place: Place, args: Any, kwargs: Any) -> _Open:
+        self.before_step()
+        tensors, with_grad = tensors_behind((*args, *kwargs.values())), torch.is_grad_enabled()
+        shared = self._shared_for(tensors)
+        tracker, device = shared.room.tracker, shared.device
+        state_bytes, gradients = self.state.count(tracker), self.state.gradients() if with_grad else []
+        tracker.find_all(gradients, FIXED)
+        tracker.find_all(tensors)
+        tracker.hidden_bytes = (
+            device.allocated_bytes() - tracker.counted_bytes
+            if device.has_allocator
+            else self.state.bucket_bytes(tracker.device)
+        )
+        # NCCL and cuBLAS take their memory during the first step.
+        if self.request.budget is None and (
+            self.budget_bytes is None or (device.has_allocator and self.steps_by_mode.total() == 1)
+        ):
+            self.budget_bytes = device.available_bytes(tracker.live_bytes)
+        trained = sum([weight.requires_grad for weight in self.state.weights]) if with_grad else 0
+        context = place.path, module.training, with_grad, compat.is_any_autocast_enabled(), trained, bool(gradients)
+        inputs = inputs_of(context, tensors, kwargs)
+        if len(self.histories) > _MOST_KINDS:
+            del self.histories[next(iter(self.histories))]
+        history = self.histories[inputs.kind]
+        record = history.nearest(inputs)
+
+        unjudged, self._unjudged = self._unjudged, None
+        for each in (unjudged and unjudged[1], record if with_grad else None):
+            if each is not None:
+                self._follow_record(each, state_bytes)
+        if unjudged is not None:
+            self._refuse_if_hopeless(*unjudged, state_bytes)
+        if (
+            with_grad
+            and record is not None
+            and inputs.elements >= record.inputs.elements
+            and inputs.growth_over(record.inputs) == 1
+        ):
+            self._refuse_if_hopeless(history, record, state_bytes)
+
+        outlook = Outlook(inputs, state_bytes, tracker.live_bytes, self._limit_bytes())
+        event = history.forecast(record, outlook, self.request.wants_lowest, not self.patterns.forces_reruns)
+        mode = next_mode(history.mode, event)
+        if mode is Mode.RECORDED and device.is_capturing():  # a recorded step reads results back
+            mode = Mode.CAREFUL
+        is_new_size = record is None or inputs.growth_over(record.inputs) > 1
+        if (
+            mode is Mode.RECORDED
+            and with_grad
+            and (self.request.wants_lowest or (self.request.is_share and is_new_size))
+        ):
+            outlook = outlook._replace(limit_bytes=None)  # it depends on what this step will show
+        elif mode is Mode.RECORDED and record is not None and not is_new_size and outlook.limit_bytes is not None:
+            if (excess_bytes := record.lowest.at(1) - (record.limit_bytes or 0)) > 0 and record.limit_bytes is not None:
+                history.retries, history.margin_bytes = history.retries + 1, history.margin_bytes + 2 * excess_bytes
+        return _Open(self._new_step(shared, mode, record, history, outlook), history, outlook, threading.get_ident())
+
+    def _new_step(self, shared: Shared, mode: Mode, record: Record | None, history: History, outlook: Outlook) -> Step:
+        room, aim_bytes, is_recorded = shared.room, outlook.limit_bytes, mode is Mode.RECORDED
+        if aim_bytes is not None and not self.request.wants_lowest:
+            in_flight_bytes = (
+                min(_COLLECTIVES_IN_FLIGHT * self._collective_bytes, _MOST_SPARE * aim_bytes) * self.has_units
+            )
+            if not shared.device.has_allocator:  # DDP replaces its buckets once, and nothing there tells us when
+                in_flight_bytes += min(self.state.bucket_bytes(room.tracker.device), 2 * _MOST_SPARE * aim_bytes)
+            aim_bytes = int(aim_bytes * (1 - _SPARE) - in_flight_bytes) - history.margin_bytes * (not is_recorded)
+        room.begin_step()
+        room.small_bytes = min(2**16, max(2**10, (aim_bytes or 0) // 4096))
+        room.stride = int(max(len(self.block_paths), record.ranks if record else 0) ** 0.5) + 1
+        room.stride = 1 if self.keeps_block_inputs else room.stride
+        shared.weight_shapes = self.state.shapes
+        shared.guards.vectors = Vectors((), room.tracker.device) if self.has_units else self.state.vectors
+        shared.guards.begin_step(
+            aim_bytes or outlook.start_bytes, () if mode is Mode.EAGER or self.has_units else self.state.storages
+        )
+        self.wrap_every_module(is_recorded)
+        gradient_bytes = (
+            self.state.gradient_bytes(room.tracker.device, missing_only=True)
+            if is_recorded and torch.is_grad_enabled()
+            else 0
+        )
+        rules = SplitRules(
+            self.options.split, gradient_bytes, history.margin_bytes, self.most_chunks_in_blocks, self._note_whole
+        )
+        if torch.is_grad_enabled():
+            now_s = time.perf_counter()
+            if self._ended_s > self._began_s:
+                self.step_times_s.append(now_s - self._began_s)
+            self._began_s = now_s
+        meter = Meter(room, shared.device, mode, None if is_recorded else record, aim_bytes)
+        meter.gradient_bytes = gradient_bytes
+        return Step(shared, meter, rules, self.judge)
+
+    def _shared_for(self, tensors: list[torch.Tensor]) -> Shared:
         """A trainer may move the model after `apply`."""
-        model, first = self.model(), self.weights[0].device if self.weights else self.tracker.device
-        assert model is not None
-        if (not self.steps or first != self.tracker.device) and (
-            device := resident.device_of(model)
-        ) != self.tracker.device:
-            self.tracker, self.kernels, self.known = Tracker(device), Kernels(device), []
-            self.budget_bytes = self.request.budget_bytes
+        if self.shared is None or (self.state.is_stale and self._given_device is None):
+            where = resident.device_of(self.state.weights, tensors)
+            if self.shared is None or where != self.shared.device.torch_device:
+                device = self._given_device or devices.device_for(where)
+                self.shared, self.state.is_stale = Shared(device, self.patterns), True
+                self.histories.clear()
+                self.budget_bytes = self.request.budget_bytes
+        return self.shared
 
-    def _choose(self, inputs: Inputs) -> tuple[Known | None, bool]:
-        """The plan to follow, and whether this step should leave one of its own."""
-        is_repeated, self._seen_twice = inputs == self._seen_twice, inputs
-        alike = [known for known in self.known if known.inputs.kind == inputs.kind]
-        if covering := [known for known in alike if known.inputs.covers(inputs)]:
-            known = min(covering, key=lambda known: known.inputs.elements)
-            is_wasteful = not (known.is_passive or self.request.wants_lowest) and known.fits
-            if is_wasteful and inputs.elements < _SMALLER * known.inputs.elements:
-                return None, True
-            return (known, False) if known.fits or known.inputs == inputs else (None, True)
-        near = [k for k in alike if k.policy and k.fits and inputs.elements <= _LARGER * k.inputs.elements]
-        if near and not is_repeated and self.request.is_in_bytes:
-            return max(near, key=lambda known: known.inputs.elements), False
-        return None, True
+    # The budget
+
+    @property
+    def set_aside_bytes(self) -> int:
+        return self.request.reserve_bytes + self.state.announced_bytes
 
     def _limit_bytes(self) -> int | None:
-        return None if self.budget_bytes is None else self.budget_bytes - self._set_aside_bytes()
+        return None if self.budget_bytes is None else self.budget_bytes - self.set_aside_bytes
 
-    def _new_step(self, known: Known | None, limit_bytes: int | None) -> LiveStep:
-        step = Step(self.tracker, self.kernels, known.policy if known else None, self._keeps)
-        step.limit_bytes = limit_bytes
-        counts = {} if not self.options.split else known.counts if known else None
-        splitter = Splitter(
-            step, counts, 0 if known else self._gradient_bytes(missing_only=True), self.most_chunks_in_blocks
+    def _follow_record(self, record: Record, state_bytes: int) -> None:
+        """A share and "min" move with the largest step so far, and with the optimizer's state."""
+        shift_bytes = state_bytes - record.state_bytes + self.set_aside_bytes
+        self._note_eager_peak(record.eager_peak.at(1) + shift_bytes)
+        if self.request.wants_lowest:
+            lowest_bytes = max(int(1.002 * record.lowest.at(1)) + shift_bytes, self.update.peak_bytes)
+            self.budget_bytes = max(self.budget_bytes or 0, lowest_bytes)
+
+    def _note_eager_peak(self, peak_bytes: int) -> None:
+        self.eager_peak_bytes = max(self.eager_peak_bytes, peak_bytes, self.update.peak_bytes)
+        if self.request.is_share:
+            self.budget_bytes = budget_in_bytes(str(self.request.budget), self.eager_peak_bytes)
+
+    def _refuse_if_hopeless(self, history: History, record: Record, state_bytes: int) -> None:
+        budget_bytes, limit_bytes = self.budget_bytes, self._limit_bytes()
+        if budget_bytes is None or limit_bytes is None or self.request.wants_lowest:
+            return
+        lowest_bytes = record.lowest.at(1) - record.state_bytes + state_bytes
+        update_bytes = self.update.peak_bytes + self.request.reserve_bytes
+        if update_bytes <= budget_bytes and (
+            lowest_bytes <= limit_bytes or history.may_do_better(record, limit_bytes - state_bytes)
+        ):
+            return
+        raise self._refusal(record, lowest_bytes + self.set_aside_bytes, update_bytes, state_bytes)
+
+    def _refusal(self, record: Record, step_bytes: int, update_bytes: int, state_bytes: int) -> BudgetError:
+        assert self.shared is not None and self.budget_bytes is not None
+        note, lowest_bytes = record.highest_note, max(step_bytes, update_bytes)
+        state_bytes += self.state.announced_bytes
+        rest_bytes = lowest_bytes - state_bytes - self.request.reserve_bytes
+        gradient_bytes = min(self.state.gradient_bytes(self.shared.device.torch_device), max(0, rest_bytes))
+        place, advice = (
+            "the optimizer's update",
+            "Use an optimizer with less state or a fused one, or train fewer weights.",
         )
-        is_expected = known is not None and (known.policy is not None or known.is_passive)
-        slack_bytes = max(0, (limit_bytes or 0) - known.course.peak_bytes) if known else 0
-        live = LiveStep(step, splitter, known.course if known and is_expected else None, slack_bytes)
-        live.after_part, splitter.on_whole = self.watch, self._note_whole
-        return live
-
-    def _keeps(self, op_type: str) -> bool:
-        return any(matches(name) for matches in self._matchers for name in (op_type, op_type.rpartition(".")[2]))
-
-    def _training_step(self, known: Known | None, inputs: Inputs, wants_plan: bool) -> LiveStep:
-        # A share grows with the step, and the lowest peak is not known, until a step of this size has been seen.
-        is_open_ended = known is None and (self.request.is_share or self.request.wants_lowest)
-        live = self._new_step(known, None if is_open_ended else self._limit_bytes())
-        step = live.step
-        live.counts_saved = known is not None and known.is_passive and known.record.notes.has_dynamic_shapes
-        is_usual = known is not None and known.inputs.covers(inputs)
-        is_verified = known is not None and known.verified_for is not None and known.verified_for.covers(inputs)
-        if known and is_verified and live.course.start_bytes <= known.course.start_bytes + live.slack_bytes:
-            live.is_passive = live.was_passive = known.is_passive
-            live.needs_splitter = bool(known.counts) or known.has_exposed
-            return live
-        step.guard()
-        step.has_deviated = known is not None and not is_usual
-        live.only_observes = bool(known and known.is_passive)
-        is_settled = known is not None and not known.wants_new_record and known.policy is None
-        if not is_settled and (known is None or self._strayed[0] < _MOST_ATTEMPTS or self.steps % _RECORD_EVERY == 0):
-            step.notes = Notes()
-        return live
-
-    def _inference_step(self, inputs: Inputs) -> LiveStep:
-        """Nothing is saved, so there is only the peak to watch and wide products to split."""
-        live = self._new_step(None, self._limit_bytes())
-        live.splitter.gradient_bytes = 0
-        largest, was_split = self._inference.get(inputs.kind, (-1, False))
-        if inputs.elements > _LARGER_WITHOUT_GRADIENTS * largest or was_split:
-            live.step.guard()
-        else:
-            live.is_passive = True
-        return live
+        if step_bytes >= update_bytes:
+            place, advice = place_of(Pass(note.key, note, 1.0), ""), "Use a smaller batch or shorter sequences."
+            gradient_bytes = min(gradient_bytes, max(0, max(note.lowest, key=sum).fixed - record.state_bytes))
+            advice += "" if self.options.split else " With split=True, wide layers and the loss can run in chunks."
+        held = {
+            "weights and optimizer state": state_bytes,
+            "the reserve": self.request.reserve_bytes,
+            "gradients": gradient_bytes,
+            "inputs, outputs and what that op needs": rest_bytes - gradient_bytes,
+        }
+        return refusal(self.budget_bytes, int(lowest_bytes * (1 + 3 * _SPARE)), place, held, advice)
 
     # The peak
 
-    def watch(self) -> None:
+    @compat.untraced
+    def judge(self) -> None:
         """After each part of a step."""
-        current, tracker = self.open, self.tracker
-        if current is None:
+        if (current := self.open) is None:
             return
-        live = current.live
-        peak_bytes = tracker.peak_bytes
-        if tracker.is_accelerator:
-            # Its record is the user's to reset, so it speaks for this step only if it has risen since the start.
-            highest = torch.accelerator.max_memory_allocated(tracker.device)
-            peak_bytes = highest if highest > current.allocator_peak_bytes else peak_bytes
-        if not live.step.is_guarded and current.known is not None and live.course.turns:
-            peak_bytes = max(
-                peak_bytes, current.known.course.peak_bytes * (current.inputs == current.known.verified_for)
-            )
-        if live.has_finished_backward and not current.state_bytes and live.step.notes is not None:
-            current.state_bytes = self._state_bytes()
-        live.course.peak_bytes = max(live.course.peak_bytes, peak_bytes)
-        self._note_peak(live.course.peak_bytes, f"at {tracker.peak_at}: {self._cause(current)}", current)
+        step, meter = current.step, current.step.meter
+        if step.counting is not None and (step.meter.mode is Mode.EAGER or step.has_finished_backward):
+            meter.note_peak(step.counting.peak_bytes - step.dropped_bytes, "")
+        peak_bytes, is_measured = meter.peak()
+        if step.with_grad:
+            self.peak_bytes, self.is_peak_measured, self._ended_s = peak_bytes, is_measured, time.perf_counter()
+            if step.has_finished_backward and meter.recording is None:
+                self._note_eager_peak(self._eager_peak_of(current) + self.set_aside_bytes)
+        self.highest_peak_bytes = max(self.highest_peak_bytes, peak_bytes)
+        limit_bytes = current.outlook.limit_bytes
+        if limit_bytes is None or self.request.wants_lowest or peak_bytes <= (self._limit_bytes() or 0):
+            return
+        if self.request.is_share and step.with_grad and not step.has_finished_backward:
+            return  # the budget may yet rise with this step
+        cause = self._cause(current)
+        if (
+            meter.record is not None
+            and meter.record.lowest.at(1) <= limit_bytes
+            and step.meter.mode is not Mode.CAREFUL
+        ):
+            meter.surprise()
+            if step.shared.device.has_allocator:  # what the allocator saw and we did not will be there next time too
+                current.history.margin_bytes += min(peak_bytes - limit_bytes, int(_MOST_SPARE * limit_bytes))
+        self._note_miss(peak_bytes, f"at {meter.peak_at}: {cause}", is_measured)
 
-    def _note_peak(self, peak_bytes: int, cause: str, current: _Open | None) -> None:
-        self.peak_bytes = max(self.peak_bytes, peak_bytes)
-        if current is None or current.live.with_grad:
-            self.latest_peak_bytes = max(peak_bytes, self.latest_peak_bytes if current is None else 0)
-        is_open_ended = self.request.wants_lowest or (self.request.is_share and current and current.wants_plan)
-        if self.budget_bytes is not None and peak_bytes > self.budget_bytes and not is_open_ended:
-            self._warn(
-                f"a step took {exact_bytes(peak_bytes)}, over the budget of {format_bytes(self.budget_bytes)}, {cause}"
-            )
+    def _eager_peak_of(self, current: _Open) -> int:
+        step, record = current.step, current.step.meter.record
+        if step.counting is not None:
+            return step.counting.peak_bytes
+        peaks = (each.note.eager_peak.at(each.scale) for each in step.meter.passes if each.note is not None)
+        return max(peaks, default=0) + (0 if record is None else current.outlook.state_bytes - record.state_bytes)
 
     def _cause(self, current: _Open) -> str:
-        if not current.live.with_grad:
+        step = current.step
+        if current.whole is not None:
+            return _read_whole(*current.whole)
+        if not step.with_grad:
             return "a pass without gradients has nothing to recompute. Use a smaller batch for it."
-        if current.known is None:
-            return "no such step had been seen, and being careful was not enough. The next is planned."
-        if current.live.step.has_deviated:
-            return "it took another course, or had larger tensors, than the step that was planned. It is planned again."
-        return "more was held than when it was planned. The next steps are planned tighter."
+        if step.meter.mode is Mode.RECORDED:
+            return "no such step had been seen, and dropping all that could be dropped was not enough."
+        if step.meter.mode is Mode.CAREFUL:
+            return (
+                "it took another course, or had larger tensors, than the step that was recorded. The next is recorded."
+            )
+        return "more was held than when it was recorded. The next steps are planned tighter."
 
-    def _warn(self, message: str) -> None:
-        if not self.has_warned:
-            self.has_warned = True
+    def _note_miss(self, peak_bytes: int, cause: str, is_measured: bool = True) -> None:
+        self.highest_peak_bytes = max(self.highest_peak_bytes, peak_bytes)
+        if self.budget_bytes is not None and peak_bytes > self.budget_bytes and not self.request.wants_lowest:
+            size = exact_bytes(peak_bytes) if is_measured else f"about {format_bytes(peak_bytes)} (modelled)"
+            self.warn_once("miss", f"a step took {size}, over the budget of {format_bytes(self.budget_bytes)}, {cause}")
+
+    def warn_once(self, topic: str, message: str) -> None:
+        if topic not in self._warned:
+            self._warned.add(topic)
             warn(message)
 
     def _note_whole(self, path: str, size: int) -> None:
-        if not (self.open and self.open.live.depth):
-            self.tracker.find_all(self._gradients())
-            cause = f"because the result of {path or 'a linear layer'} ({format_bytes(size)}) was read whole. "
-            self._note_peak(
-                self.tracker.live_bytes + size, cause + "A reduction over its last axis would not need that.", None
-            )
+        if self.open is not None and not self.open.step.has_finished_backward:
+            self.open.whole = path, size
+        elif self.shared is not None:
+            self._note_miss(self._level() + size, f"because {_read_whole(path, size)}")
+
+    def _level(self) -> int:
+        """Between steps."""
+        assert self.shared is not None
+        tracker, device = self.shared.room.tracker, self.shared.device
+        if device.has_allocator:
+            return device.allocated_bytes()
+        self.state.count(tracker)
+        tracker.find_all(self.state.gradients(), FIXED)
+        return tracker.seen.scaled_bytes + tracker.seen.fixed_bytes + self.state.bucket_bytes(tracker.device)
+
+    # Optimizers
 
     @compat.untraced
-    def optimizer_stepped(self, optimizer: Any) -> None:
-        is_new = optimizer not in self.optimizers
-        if is_new:
-            ours = set(map(id, self.weights))
-            if not any(id(weight) in ours for group in optimizer.param_groups for weight in group["params"]):
-                return
-            self.optimizers[optimizer] = resident.optimizer_needs(optimizer, [], self.tracker.device)[1]
-        if compat.backward_id() == -1 and (is_new or (self.open is not None and self.open.live.step.is_guarded)):
-            self._state_bytes()
-            self.tracker.find_all(self._gradients())
-            self.tracker.ask_allocator()
-            self.update_bytes = self.tracker.live_bytes + self.optimizers[optimizer]
-            if not self.request.is_share:
-                self._note_peak(
-                    self.update_bytes, "in the optimizer's update, which no recomputation can shrink.", None
-                )
+    def before_update(self, optimizer: Any, has_closure: bool) -> None:
+        if self.shared is None:
+            return
+        guards = self.shared.guards
+        if guards.has_anything_to_guard:
+            need_bytes = self.state.temporary_bytes + (
+                0 if optimizer.state else 3 * self.state.gradient_bytes(guards.tracker.device)
+            )
+            room_bytes = (self._limit_bytes() or 0) - self._level() - need_bytes
+            for weight in (each for group in optimizer.param_groups for each in group["params"]):
+                if weight.grad is not None:
+                    room_bytes -= guards.before_outside_write(weight, "by an optimizer", max(0, room_bytes))
+        if compat.backward_id() == -1 and not has_closure and self.state.trains(optimizer):
+            self.update.begin(optimizer, self.shared)
 
-    # Learning
+    @compat.untraced
+    def after_update(self, optimizer: Any) -> None:
+        if self.shared is None or not self.state.trains(optimizer):
+            return
+        is_recorded = self.open is not None and self.open.step.meter.mode is Mode.RECORDED
+        if self.update.end(optimizer, self.shared, self._level, is_recorded) and not self.request.is_share:
+            self.peak_bytes = max(self.peak_bytes, self.update.latest_bytes)
+            self._note_miss(self.update.latest_bytes, "in the optimizer's update, which no recomputation can shrink.")
+        elif self.open is not None and self.open.step.has_finished_backward:
+            self.peak_bytes = max(self.peak_bytes, self.update.latest_bytes)
+
+    # The end of a step
 
     def close(self) -> None:
-        """End the open step, and learn from it. Raises BudgetError if it cannot fit."""
+        """End the open step, and keep what it has shown."""
         current, self.open = self.open, None
+        self.update.abandon()
         if current is None:
             return
-        live, step = current.live, current.live.step
-        step.is_closed = live.splitter.is_over = True
-        events, self.tracker.events = self.tracker.events, []
-        if not live.with_grad and step.is_guarded:
-            largest, was_split = self._inference.get(current.inputs.kind, (-1, False))
-            self._inference[current.inputs.kind] = (
-                max(largest, current.inputs.elements),
-                was_split or bool(live.splitter.used),
-            )
-        if not live.has_finished_backward:
+        step, start_s = current.step, time.perf_counter()
+        step.is_closed, recording, record = True, step.meter.recording, step.meter.record
+        if recording is not None:
+            recording.end()
+        if step.watcher is not None:
+            step.room.tracker.forget_unseen()
+        if step.has_graph and not step.has_finished_backward:
+            current.history.mode = step.meter.mode if step.meter.mode is Mode.CAREFUL else current.history.mode
             return
-        self.steps += 1
-        if self._is_worth_learning(current) and step.notes is not None:
-            self._learn(current, Record(events, step.notes, step.holding.copies, step.holding.snapshots))
+        current.history.mode = step.meter.mode
+        if recording is not None and recording.notes:
+            record = self._keep_record(current)
+        if step.has_finished_backward:
+            self.steps_by_mode[step.meter.mode] += 1
+            self._keep_if_largest(current, 0 if record is None else current.outlook.state_bytes - record.state_bytes)
+        self.planning_s += (time.perf_counter() - start_s) * (recording is not None)
 
-    def _excess_bytes(self, current: _Open) -> int:
-        limit_bytes = current.live.step.limit_bytes
-        return 0 if limit_bytes is None else max(0, current.live.course.peak_bytes - limit_bytes)
-
-    def _is_worth_learning(self, current: _Open) -> bool:
-        known, live, step = current.known, current.live, current.live.step
-        if known is None or current.wants_plan:
-            return True
-        has_missed = self._excess_bytes(current) > 0 and not self.request.wants_lowest
-        if not (step.has_deviated or step.holding.evicted or has_missed):
-            self._strayed = 0, 0
-            is_largest = known.verified_for is None or current.inputs.covers(known.verified_for)
-            if current.was_guarded and is_largest and (known.policy or known.is_passive):
-                known.verified_for, known.course = current.inputs, live.course
-            return False
-        known.verified_for = None
-        if known.is_passive:
-            if has_missed or live.was_woken:
-                known.may_be_passive, known.planned_for = False, None
-            else:
-                known.course = live.course
-            return False
-        structure = (
-            hash((*((op.key, op.new_bytes) for op in step.notes.ops), len(live.course.turns))) if step.notes else 0
+    def _keep_record(self, current: _Open) -> Record:
+        step, log, (inputs, state_bytes, start_bytes, limit_bytes) = (
+            current.step,
+            current.step.splitter.log,
+            current.outlook,
         )
-        is_repeated, self._strayed = structure == self._strayed[1], (self._strayed[0] + 1, structure)
-        if known.attempts >= _MOST_ATTEMPTS or not current.inputs.covers(known.inputs):
-            return has_missed
-        is_fuller = bool(live.course.paths - known.course.paths) and len(live.course.paths) > len(known.course.paths)
-        return has_missed or is_repeated or is_fuller or not step.has_deviated
-
-    def _learn(self, current: _Open, record: Record) -> None:
-        live, before = current.live, current.known
-        splits = Splits(record, live.splitter.stretches)
-        known = Known(
-            current.inputs,
-            record,
-            splits,
-            live.course,
-            current.state_bytes,
-            self.block_paths <= live.course.paths,
-            live.splitter.has_exposed,
-            current.later_inputs or [],
-            splits.unsplit_peak_bytes(),
-            live.course.peak_bytes,
+        assert step.meter.recording is not None and step.watcher is not None
+        notes = step.meter.recording.notes
+        has_seen_every_block = (
+            not step.segments.calls.keys() & self.block_paths or self.block_paths <= step.segments.calls.keys()
         )
-        known.is_provisional = not live.splitter.used.keys() <= splits.counts.keys()
+        record = Record(
+            inputs,
+            notes,
+            state_bytes,
+            start_bytes,
+            limit_bytes,
+            log.chunk_rows,
+            log.widths,
+            log.has_choices,
+            log.could_split_finer,
+            has_seen_every_block,
+            step.segments.rank,
+        )
+        current.history.add(record)
+        self._collective_bytes = max(self._collective_bytes, step.watcher.collective_bytes)
+        if not step.has_finished_backward:
+            return record
+        if not self.steps_by_mode:
+            self.patterns.check(self.paths, step.room.costs.types())
+        state_bytes = self.state.count(step.room.tracker)
+        self.update.announce(state_bytes, step.room.tracker.device)
+        self._follow_record(record, state_bytes)
+        self._unjudged = current.history, record
+        if limit_bytes is None:
+            self._note_miss(step.meter.peak()[0], "before the peak that the share is of was known.")
+        return record
+
+    def _keep_if_largest(self, current: _Open, shift_bytes: int) -> None:
+        """The report tells of the largest step, and of a planned one rather than one that dropped all that it could."""
+        step, before = current.step, self.largest
+        passes = step.meter.passes
+        if step.counting is not None and step.meter.mode is Mode.EAGER:
+            passes = [Pass(note.key, note, 1.0, note.segment) for note in step.counting.record.notes]
+        finished = Finished(
+            step.meter.mode, passes, self._eager_peak_of(current), shift_bytes, step.splitter.log.counts
+        )
         if before is not None:
-            known.attempts, known.may_be_passive, known.has_settled_counts = (
-                before.attempts + 1,
-                before.may_be_passive,
-                True,
-            )
-            # What the allocator saw and we did not will be there next time too.
-            known.margin_bytes = before.margin_bytes + max(0, live.course.peak_bytes - self.tracker.peak_bytes)
-            if before.wants_new_record:
-                has_other_counts = before.counts != before.splits.counts
-                known.fallback = before if has_other_counts or not before.is_provisional else None
-                known.has_settled_counts = has_other_counts or before.has_settled_counts
-            elif not live.step.has_deviated:
-                known.margin_bytes += self._excess_bytes(current) * (before.attempts > 0)
-        others = [each for each in self.known if each.inputs != known.inputs]
-        self.known = [*others[-_MOST_KNOWN:], known]
-        state_bytes = self._state_bytes()
-        if self.options.optimizer is not None and not self.optimizers:
-            state, temporaries = resident.optimizer_needs(self.options.optimizer, self.weights, self.tracker.device)
-            self.update_bytes = state_bytes + self._gradient_bytes() + state + temporaries
-        grown_bytes = state_bytes - known.state_bytes + self._set_aside_bytes()
-        self.eager_peak_bytes = max(self.eager_peak_bytes, known.eager_peak_bytes + grown_bytes, self.update_bytes)
-        if self.request.is_share:
-            self.budget_bytes = budget_in_bytes(str(self.request.budget), self.eager_peak_bytes)
-            if live.course.peak_bytes > self.budget_bytes:
-                self._note_peak(live.course.peak_bytes, "before the peak that the share is of was known.", None)
-        self.latest = self._planned(known, state_bytes)
-
-    def _planned(self, known: Known, state_bytes: int) -> Known:
-        """With a plan for the present budget and state."""
-        extra_bytes = state_bytes - known.state_bytes + self._set_aside_bytes()
-        budget_bytes = None if self.request.wants_lowest else self.budget_bytes
-        before = known.planned_for
-        if (
-            before is None
-            or before[0] != budget_bytes
-            or not -0.02 * state_bytes <= extra_bytes - before[1] <= 0.002 * state_bytes
-        ):
-            rates = self.rates or rates_of(self.tracker.device)
-            known.make_plan(budget_bytes, extra_bytes, self._settings(known), rates, self.is_sharded)
-            if not known.fits and (earlier := known.fallback) is not None:
-                earlier.has_settled_counts, earlier.planned_for = True, None
-                self.known = [earlier if each is known else each for each in self.known]
-                return self._planned(earlier, state_bytes)
-            if self.request.wants_lowest and known.plan is not None:
-                lowest_bytes = known.plan.peak_bytes if known.policy else known.recorded_peak_bytes + extra_bytes
-                self.budget_bytes = max(self.budget_bytes or 0, lowest_bytes, self.update_bytes)
-            if known.fits and not known.wants_new_record:
-                _LOG.info("%s", summary(known, self.budget_bytes or 0))
-        if budget_bytes is not None and (
-            not known.fits or self.update_bytes + self.request.reserve_bytes > budget_bytes
-        ):
-            raise self._refusal(known, budget_bytes, extra_bytes, state_bytes)
-        return known
-
-    def _settings(self, known: Known) -> Settings:
-        """A Function or custom op that `keep` names has no recipe, so the record no longer has it to match."""
-        settings, kept = self.request.settings, {call.type for call in known.record.calls if self._keeps(call.type)}
-        recorded = {op.call.type for op in known.record.notes.ops}
-        names = {name for op_type in kept - recorded for name in (op_type, op_type.rpartition(".")[2])}
-        keep = [
-            text for text, matches in zip(settings.keep, self._matchers, strict=True) if not any(map(matches, names))
-        ]
-        return replace(Settings(), keep=keep, recompute=settings.recompute)
-
-    def _refusal(self, known: Known, budget_bytes: int, extra_bytes: int, state_bytes: int) -> BudgetError:
-        lowest_bytes, place = self.update_bytes + self.request.reserve_bytes, "the optimizer's update"
-        if not known.fits and known.plan is not None and known.plan.peak_bytes > lowest_bytes:
-            lowest_bytes = min(known.plan.peak_bytes, known.recorded_peak_bytes + extra_bytes)
-            place = known.place_of_peak()
-        aside_bytes = self._set_aside_bytes()
-        gradient_bytes = min(self._gradient_bytes(), max(0, lowest_bytes - state_bytes - aside_bytes))
-        parts = {
-            "weights and optimizer state": state_bytes + aside_bytes - self.request.reserve_bytes,
-            "the reserve": self.request.reserve_bytes,
-            "gradients, once all are made": gradient_bytes,
-            "inputs, outputs and what that op needs": lowest_bytes - state_bytes - aside_bytes - gradient_bytes,
-        }
-        held = "; ".join(f"{format_bytes(size)} of {name}" for name, size in parts.items() if size > 0)
-        hint = "" if self.options.split else " With split=True, wide layers and the loss can run in chunks."
-        return BudgetError(
-            f"the step does not fit in {format_bytes(budget_bytes)}: the lowest peak found is "
-            f"{exact_bytes(lowest_bytes)}, at {place}. It holds {held}.{hint}"
-        )
+            is_settled, was_settled = (each.mode in (Mode.PLANNED, Mode.EAGER) for each in (finished, before))
+            least = 0.98 if is_settled == was_settled else 0.6 if is_settled else 1.25
+            if finished.eager_peak_bytes < least * before.eager_peak_bytes:
+                return
+        self.largest = finished
+        if (before is None or before.mode is not step.meter.mode) and step.meter.mode in (Mode.PLANNED, Mode.EAGER):
+            _LOG.info("budget %s: %s", format_bytes(self.budget_bytes or 0), _summary(finished))
 
 
-def summary(known: Known, budget_bytes: int) -> str:
-    start = f"budget {format_bytes(budget_bytes)}: "
-    if known.is_passive:
-        return start + "the step fits as it is, so nothing is recomputed"
-    if known.policy is None or known.plan is None:
-        return start + "every block is recomputed"
-    chunks = "".join(f", layers {width:,} wide run in {count} chunks" for (width, _), count in known.counts.items())
+compat.untraced(Runtime.call_model, callees_too=False)
+
+
+def _read_whole(path: str, size: int) -> str:
     return (
-        f"{start}{len(known.plan.recomputed):,} ops are recomputed{chunks}, for a peak of "
-        f"{format_bytes(known.plan.peak_bytes)} and {known.plan.added_time:+.1%} time (modelled)"
+        f"the result of {path or 'a linear layer'} ({format_bytes(size)}) was read whole. "
+        "A reduction over its last axis would not need that."
     )
+
+
+def _summary(finished: Finished) -> str:
+    calls = sum(len(program.reruns) for each in finished.passes for _, program in each.reruns)
+    if not (calls or finished.chunks):
+        return "the step fits as it is, so nothing is recomputed"
+    chunks = f", and {len(finished.chunks):,} layers run in chunks" if finished.chunks else ""
+    return f"{calls:,} calls are recomputed{chunks}"

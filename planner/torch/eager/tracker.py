@@ -1,9 +1,15 @@
-"""Counts the live storages of one device, and logs each change."""
+"""Counts the live storages of one device.
+
+Each storage carries its `Cell` as an attribute, so the cell dies with it and takes its bytes off the count. This module
+is compiled (see tracker.pxd), so no Python code runs then: that is cheap, and Ctrl-C cannot land in it.
+"""
 
 from __future__ import annotations
 
+import sys
 import weakref
 from collections.abc import Iterable
+from itertools import count
 from typing import Any
 
 import torch
@@ -11,112 +17,117 @@ import torch
 from .. import compat
 from .op_info import has_storage
 
-# An event is its kind and two more fields.
-NEW = 0  # serial, bytes
-FREE = 1  # serial, bytes
-WORK = 2  # op signature, workspace bytes: an op that cannot run again
-RUN = 3  # index of the op's note, 0: one that can
-RELEASE = 4  # serial, 0: only we still hold it
-UNSAVE = 5  # serial, 0: autograd no longer needs it
-READ = 6  # key of the unpacking, index of the value's note
-NODE_END = 7
-Event = tuple[int, Any, int]
+# A storage's group is the sum of these flags.
+FIXED = 1  # its size does not depend on the batch: a weight, a gradient of one, an optimizer's state
+UNSEEN = 2  # only a recorded step meets it, as it does the gradients that flow through backward
 
-_ACCELERATOR_BLOCK_BYTES = 512
-UNSEEN = -1  # the serial of all that the allocator holds and we have not met
+_NEW_NAMES = (sys.intern(f"_recompute_cell_{number}") for number in count())
+_FREE_NAMES: list[str] = []  # so that a weight does not gather an attribute for every tracker that there has been
 
 
-class Allocation(weakref.ref[torch.UntypedStorage]):
-    __slots__ = ("cell", "is_weight", "key", "nbytes", "serial")
-    cell: Any
-    is_weight: bool
-    key: int
-    nbytes: int
-    serial: int
+class Ledger:
+    """The bytes of some cells, by whether they are FIXED."""
+
+    def __init__(self) -> None:
+        self.scaled_bytes = self.fixed_bytes = 0
+
+    def add(self, size: int, group: int) -> None:
+        if group & 1:
+            self.fixed_bytes += size
+        else:
+            self.scaled_bytes += size
+
+
+class Cell:
+    """A live storage. Apart from its size, it says which value of a tape the storage holds at present."""
+
+    def __init__(self, storage: Any, ledger: Ledger, size: int, group: int) -> None:
+        self.storage = weakref.ref(storage)
+        self.ledger, self.nbytes, self.group = ledger, size, group
+        ledger.add(size, group)
+        self.is_weight = False
+        self.is_saved = False  # autograd has asked for it, so eager would hold it too
+
+        self.tape: Any = None  # a weak reference to the latest tape that met these contents
+        self.value = self.version = 0  # their number there, and their version then
+        self.earlier: tuple[tuple[Any, int], ...] = ()  # the tapes before that one, with their numbers
+        self.origin: tuple[Any, int] | None = None  # and the tape that made them
+
+        self.dtype: torch.dtype | None = None  # a tensor of this type can be read with no further check
+        self.is_blank = False  # just filled, as for a kernel that we may not see to write its results into
+        self.is_exposed = False  # its address has gone to code that may write there at any time
+        self.has_stale_cast = False  # it is a weight that has been written since autocast may have cast it
+
+    def __del__(self) -> None:
+        self.ledger.add(-self.nbytes, self.group)
+
+    def uses(self) -> list[tuple[Any, int]]:
+        """The live tapes that know these contents, each with its number for them."""
+        found = self.earlier if self.tape is None else (*self.earlier, (self.tape, self.value))
+        return [(reference(), value) for reference, value in found if reference() is not None]
+
+    def forget_contents(self) -> None:
+        self.tape, self.earlier, self.origin = None, (), None
 
 
 class Tracker:
     def __init__(self, device: torch.device) -> None:
         self.device = device
-        self.is_accelerator = device.type not in ("cpu", "meta")
-        self.allocations: dict[int, Allocation] = {}
-        self.events: list[Event] = []
-        self.live_bytes = self.peak_bytes = self.unseen_bytes = self.hidden_bytes = self.next_serial = 0
-        self.peak_at = ""
+        self.seen, self.unseen = Ledger(), Ledger()
+        self.hidden_bytes = 0  # memory that we know of only by its size
+        self.name = _FREE_NAMES.pop() if _FREE_NAMES else next(_NEW_NAMES)
 
-    def restart(self) -> None:
-        """Begin a new log with what is live."""
-        self.events = [(NEW, each.serial, each.nbytes) for each in list(self.allocations.values()) if each.nbytes]
-        self.events.append((NEW, UNSEEN, self.unseen_bytes + self.hidden_bytes))
-        self.peak_bytes, self.peak_at = self.live_bytes, "the start of the step"
+    def __del__(self) -> None:
+        if _FREE_NAMES is not None:  # or else Python is shutting down
+            _FREE_NAMES.append(self.name)
 
-    def add(self, storage: torch.UntypedStorage) -> Allocation:
-        allocation = Allocation(storage, self._freed)
-        allocation.key, allocation.cell, allocation.is_weight = compat.storage_key(storage), None, False
-        self.allocations[allocation.key] = allocation
-        self._count(allocation, storage)
-        return allocation
+    def add(self, storage: torch.UntypedStorage, group: int) -> Cell:
+        size = storage.nbytes() if storage.device == self.device else 0
+        cell = Cell(storage, self.unseen if group & 2 else self.seen, size, group)
+        setattr(storage, self.name, cell)
+        return cell
 
-    def find(self, storage: torch.UntypedStorage) -> Allocation:
-        """For a storage that was there before it was met."""
-        allocation = self.allocations.get(compat.storage_key(storage))
-        if allocation is None:
-            allocation = self.add(storage)
-            if self.unseen_bytes:
-                self._set_unseen(max(0, self.unseen_bytes - allocation.nbytes))
-        return allocation
+    def get(self, storage: torch.UntypedStorage) -> Cell | None:
+        cell: Any = getattr(storage, self.name, None)
+        return cell if cell is not None and (cell.ledger is self.seen or cell.ledger is self.unseen) else None
 
-    def find_all(self, tensors: Iterable[torch.Tensor]) -> list[Allocation]:
-        inner = (part for tensor in tensors for part in compat.inner_tensors(tensor))
-        return [self.find(tensor.untyped_storage()) for tensor in inner if has_storage(tensor)]
+    def find(self, storage: torch.UntypedStorage) -> Cell:
+        """Its cell, which from now on is not UNSEEN."""
+        cell = self.get(storage)
+        if cell is None:
+            return self.add(storage, 0)
+        if cell.ledger is self.unseen:
+            self.regroup(cell, 0)
+        return cell
+
+    def find_all(self, tensors: Iterable[torch.Tensor], group: int | None = None) -> list[Cell]:
+        cells = []
+        for tensor in tensors:
+            for part in (tensor,) if type(tensor) is torch.Tensor else compat.inner_tensors(tensor):
+                if has_storage(part) and not compat.is_wrapped(part):
+                    cells.append(self.find(part.untyped_storage()))
+                    if group is not None:
+                        self.regroup(cells[-1], group)
+        return cells
+
+    def regroup(self, cell: Cell, group: int) -> None:
+        cell.ledger.add(-cell.nbytes, cell.group)
+        cell.ledger, cell.group = self.unseen if group & 2 else self.seen, group
+        cell.ledger.add(cell.nbytes, group)
 
     def resized(self, storage: torch.UntypedStorage) -> None:
-        allocation = self.find(storage)
-        if allocation.nbytes != self.size_of(storage):
-            self._uncount(allocation)
-            self._count(allocation, storage)
-            self.note_peak(0, "a storage's resize")
+        cell = self.get(storage)
+        if cell is not None and storage.device == self.device:
+            cell.ledger.add(storage.nbytes() - cell.nbytes, cell.group)
+            cell.nbytes = storage.nbytes()
 
-    def size_of(self, storage: torch.UntypedStorage) -> int:
-        if storage.device != self.device:
-            return 0
-        if self.is_accelerator:
-            return int(-(-storage.nbytes() // _ACCELERATOR_BLOCK_BYTES) * _ACCELERATOR_BLOCK_BYTES)
-        return int(storage.nbytes())
+    def forget_unseen(self) -> None:
+        self.unseen = Ledger()
 
-    def note_peak(self, workspace_bytes: int, place: str) -> None:
-        if self.live_bytes + workspace_bytes > self.peak_bytes:
-            self.peak_bytes, self.peak_at = self.live_bytes + workspace_bytes, place
+    @property
+    def counted_bytes(self) -> int:
+        return self.seen.scaled_bytes + self.seen.fixed_bytes + self.unseen.scaled_bytes + self.unseen.fixed_bytes
 
-    def ask_allocator(self) -> None:
-        """An accelerator's allocator also knows other models, library workspaces and the user's own tensors."""
-        if self.is_accelerator:
-            seen_bytes = self.live_bytes - self.unseen_bytes
-            self._set_unseen(max(0, torch.accelerator.memory_allocated(self.device) - seen_bytes))
-
-    def set_hidden(self, size: int) -> None:
-        """Memory that we know of only by its size."""
-        self.events.append((NEW, UNSEEN, size - self.hidden_bytes))
-        self.live_bytes += size - self.hidden_bytes
-        self.hidden_bytes = size
-
-    def _set_unseen(self, size: int) -> None:
-        self.events.append((NEW, UNSEEN, size - self.unseen_bytes))
-        self.live_bytes += size - self.unseen_bytes
-        self.unseen_bytes = size
-
-    def _count(self, allocation: Allocation, storage: torch.UntypedStorage) -> None:
-        allocation.serial, allocation.nbytes = self.next_serial, self.size_of(storage)
-        self.next_serial += 1
-        self.live_bytes += allocation.nbytes
-        self.events.append((NEW, allocation.serial, allocation.nbytes))
-
-    def _uncount(self, allocation: Allocation) -> None:
-        self.live_bytes -= allocation.nbytes
-        self.events.append((FREE, allocation.serial, allocation.nbytes))
-
-    @compat.untraced
-    def _freed(self, allocation: Allocation) -> None:
-        self.allocations.pop(allocation.key, None)
-        allocation.cell = None
-        self._uncount(allocation)
+    @property
+    def live_bytes(self) -> int:
+        return self.counted_bytes + self.hidden_bytes

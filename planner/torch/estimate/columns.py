@@ -15,7 +15,7 @@ from .models import Models
 from .planned import MOST_CHUNKS, record_careful, record_planned
 from .recorder import Recorder
 from .short_stack import quick_trace
-from .step import Recording, Step
+from .step import TracedStep, WeightlessStep
 
 _PRIMES = (13, 17, 19, 23, 29, 31, 37, 41, 43, 47, 53, 59, 61, 67, 71)
 LARGEST_BATCH = 2**30
@@ -28,7 +28,7 @@ class Columns:
 
     def __init__(self, models: Models, options: ImportOptions, question: Question, recorder: Recorder) -> None:
         self.models, self.options, self.question, self.recorder = models, options, question, recorder
-        self.step = Step(models.setup(options), question, options.shard or 1, recorder)
+        self.step = WeightlessStep(models.setup(options), question, options.shard or 1, recorder)
         self.batch = self.step.example.sizes.get("batch")
         self.headroom_bytes = 0  # by which `apply` must be given less than the budget, once `plan` is known
 
@@ -48,11 +48,11 @@ class Columns:
         return self._limits[0]
 
     @cached_property
-    def _eager(self) -> Recording:
+    def _eager(self) -> TracedStep:
         return self.step.record_first()
 
     @cached_property
-    def _checkpointed(self) -> Recording:
+    def _checkpointed(self) -> TracedStep:
         return self.step.record(checkpointed=True)
 
     @cached_property
@@ -69,11 +69,10 @@ class Columns:
             return self.eager
         if self.step.floor_bytes() > self.budget_bytes:
             # The runtime would split ever finer to no avail, which takes long to record.
-            lowest = Recording(quick_trace(self.step, record_careful), (self.checkpointing or self.eager).time_us)
+            lowest = TracedStep(quick_trace(self.step, record_careful), (self.checkpointing or self.eager).time_us)
             return self._run(lowest)
-        # On a card the runtime asks the allocator what it holds besides tensors, such as cuBLAS's workspaces.
-        trace = self._eager.trace
-        overhead_bytes = self.eager.allocated_bytes - trace.peak_bytes() + trace.peak_by_role()[LIBRARIES]
+        # The runtime is told of exact sizes here, where a card's allocator would tell it of rounded ones.
+        overhead_bytes = self.eager.allocated_bytes - self._eager.trace.peak_bytes()
         for _ in range(_MOST_TRIES):
             recording, has_plan = record_planned(self.step, self.budget_bytes - overhead_bytes - self.headroom_bytes)
             run = self._run(recording)
@@ -83,7 +82,7 @@ class Columns:
             self.headroom_bytes += max(run.allocated_bytes - self.budget_bytes, run.parts["activations"] // 8)
         return run
 
-    def _run(self, recording: Recording) -> Run:
+    def _run(self, recording: TracedStep) -> Run:
         trace = recording.trace
         within_card = trace.peak_bytes() <= self.budget_bytes and trace.footprint(self._limits[1])
         footprint = within_card or trace.footprint()
@@ -112,7 +111,7 @@ class Columns:
 
     @cached_property
     def largest_eager_batch(self) -> int:
-        return self._largest_batch(*self._bounds(self.eager), self._prime, Step.record)
+        return self._largest_batch(*self._bounds(self.eager), self._prime, WeightlessStep.record)
 
     @cached_property
     def largest_checkpointed_batch(self) -> int:
@@ -136,7 +135,7 @@ class Columns:
         assert self.batch
         return (self.batch, LARGEST_BATCH) if run.fits else (0, self.batch - 1)
 
-    def _largest_batch(self, low: int, high: int, recorded: int, record: Callable[[Step], Recording]) -> int:
+    def _largest_batch(self, low: int, high: int, recorded: int, record: Callable[[WeightlessStep], TracedStep]) -> int:
         if low == high or self.step.floor_bytes() > self.budget_bytes:
             return low
         at = partial(quick_trace(self.changed(batch=recorded).step, record).rescaled, self._prime, recorded)

@@ -35,6 +35,7 @@ def as_on_cuda(capability: float, unfused: set[str]) -> Iterator[None]:
         stack.enter_context(attribute_replaced(torch.autocast, "__init__", _entering_on_cpu(torch.autocast.__init__)))
         for name in ("is_autocast_enabled", "get_autocast_dtype"):
             stack.enter_context(attribute_replaced(torch, name, partial(_asked_of_cpu, getattr(torch, name))))
+        stack.enter_context(attribute_replaced(torch.amp, "is_autocast_available", lambda _: True))
         stack.enter_context(attribute_replaced(torch.Tensor, "__format__", _formatted))
         yield
 

@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 import weakref
-from collections.abc import Iterable, Sequence
+from collections.abc import Callable, Iterable, Sequence
 from typing import Any
 
 import torch
@@ -11,13 +11,13 @@ import torch
 from ...cost.devices import Device
 from ...cost.trace import LIBRARIES, Trace
 from .. import compat
+from ..eager.host_time import EAGER, HOST_US, HostCost
 from .op_costs import cost_of
-from .weightless import Known, Weightless
+from .weightless import CallResults, Weightless
 
 aten = torch.ops.aten
 
-# What the host spends on an op, in Python, autograd and the launch. The card idles whenever it catches up.
-LAUNCH_US, VIEW_US = 10.0, 3.0
+_VIEW_US = 3.0  # of the host's time, in eager
 
 
 class _Allocation(weakref.ref[Any]):
@@ -29,12 +29,12 @@ class Recorder(Weightless):
     def __init__(self, device: Device) -> None:
         super().__init__()
         self.device = device
-        self.launch_us = LAUNCH_US
         self.scratch_bytes = 0  # of the latest op that had any
-        self.restart()
+        self.restart(lambda: EAGER)
 
-    def restart(self) -> None:
-        self.trace = Trace()
+    def restart(self, host_cost: Callable[[], HostCost]) -> None:
+        """`host_cost` is asked at each op."""
+        self.trace, self._host_cost = Trace(), host_cost
         self.host_us = self.card_us = 0.0
         self._allocations: dict[int, _Allocation] = {}  # by the id of the storage
         self._blas_threads: set[bool] = set()
@@ -54,18 +54,23 @@ class Recorder(Weightless):
                 self.trace.streams[number] = stream
 
     def launch(self, time_us: float) -> None:
-        if self.device.card:
-            self.host_us += self.launch_us
+        """The card idles whenever it has caught up with the host."""
+        self._charge_host(HOST_US)
         self.card_us = max(self.card_us, self.host_us) + time_us
+
+    def _charge_host(self, eager_us: float) -> None:
+        if self.device.card:
+            cost = self._host_cost()
+            self.host_us += eager_us * (cost.forward if compat.backward_id() == -1 else cost.backward)
 
     def waited(self) -> None:
         self.host_us = max(self.host_us, self.card_us)
 
     def viewed(self, op: Any) -> None:
-        if op is not aten.detach.default and self.device.card:  # autograd detaches only because a mode is on
-            self.host_us += VIEW_US
+        if op is not aten.detach.default:  # autograd detaches only because a mode is on
+            self._charge_host(_VIEW_US)
 
-    def ran(self, op: Any, args: Any, kwargs: Any, known: Known, results: Sequence[Any], is_new: bool) -> None:
+    def ran(self, op: Any, args: Any, kwargs: Any, known: CallResults, results: Sequence[Any], is_new: bool) -> None:
         trace, cost = self.trace, known.cost
         if cost is None:
             cost = known.cost = cost_of(op, args, kwargs, results, self.device)
@@ -103,7 +108,7 @@ class Recorder(Weightless):
         if self._last_sum and self._last_sum[1] is allocation:
             # Autograd adds a gradient into an earlier one that nothing else holds, except under a mode such as this.
             position, _, made = self._last_sum
-            del trace.events[position]
+            trace.take_back(position)
             made.number, self._last_sum = allocation.number, None
         else:
             trace.free(allocation.number)

@@ -14,10 +14,10 @@ from typing import Any
 from ...cost.trace import GRADIENTS, Trace
 from .. import compat
 from ..capture.shorten import shortened
-from .step import Recording, Step
+from .step import TracedStep, WeightlessStep
 
 
-def quick_trace(step: Step, record: Callable[[Step], Recording]) -> Trace:
+def quick_trace(step: WeightlessStep, record: Callable[[WeightlessStep], TracedStep]) -> Trace:
     modules = dict(step.model.named_modules())
     # A model that counts its layers fails on a short stack, and runs whole.
     with shortened(step.model) as twins, ExitStack() as hooks, suppress(Exception):
@@ -35,7 +35,7 @@ def quick_trace(step: Step, record: Callable[[Step], Recording]) -> Trace:
 
 
 class _Stack:
-    def __init__(self, step: Step) -> None:
+    def __init__(self, step: WeightlessStep) -> None:
         self.step = step
         self.left_out: list[Any] = []
         # Positions in the trace: around the twin's forward, after the last layer's, and after the twin's backward.

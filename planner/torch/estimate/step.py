@@ -2,13 +2,11 @@
 
 from __future__ import annotations
 
-from collections import Counter
 from collections.abc import Callable, Iterator
 from contextlib import ExitStack, contextmanager, nullcontext
 from functools import partial
 from math import prod
 from typing import Any, NamedTuple
-from unittest.mock import patch
 
 import torch
 from torch.utils.checkpoint import checkpoint
@@ -17,35 +15,36 @@ from ...analysis.estimate import Question
 from ...cost.kernels import STREAMING_SHARE
 from ...cost.optimizers import optimizer_named
 from ...cost.trace import ACTIVATIONS, GRADIENTS, OPTIMIZER, WEIGHTS, Trace
+from ...support.attributes import attribute_replaced
 from .. import compat
 from ..capture.dynamo import nothing_to_train
 from ..capture.setups import Setup
 from ..capture.unallocated import CudaMeans
-from .recorder import LAUNCH_US, Recorder
+from ..eager.blocks import repeated_layers
+from ..eager.host_time import CHECKPOINTED, EAGER, HOST_US, HostCost
+from .recorder import Recorder
 from .sharding import Sharding, shard_shape
 
-_LISTS = (torch.nn.ModuleList, torch.nn.Sequential)
 _LAUNCHES_PER_WEIGHT = {"fused": 1, "foreach": 3, "single": 10}  # as the host's time counts them
 
 
-class Recording(NamedTuple):
+class TracedStep(NamedTuple):
     trace: Trace
     time_us: float
 
 
-class Step:
+class WeightlessStep:
     def __init__(self, setup: Setup, question: Question, cards: int, recorder: Recorder) -> None:
         self.setup, self.question, self.cards, self.recorder = setup, question, cards, recorder
         self.example, self.model = setup.example, setup.example.model
-        self.layers = list(dict.fromkeys(_repeated_layers(self.model)))
+        self.layers = repeated_layers(self.model)
         self.weights = list(self.model.parameters())
         self.trained = [weight for weight in self.weights if weight.requires_grad]
         self.optimizer = optimizer_named(question.optimizer) if question.optimizer else None
         self.sharding: Sharding | None = None
         self.has_loss = True
-        self.on_seeds: Callable[[list[Any]], object] = lambda seeds: None  # the gradients that start backward
         self.backward_at = 0  # in the trace
-        self._has_state = False
+        self.coming_state_bytes = 0  # that the first update will allocate
 
     def stored_bytes(self, weight: Any) -> int:
         """On one card, between steps."""
@@ -68,11 +67,12 @@ class Step:
         shards = ((shard_shape(weight, self.cards), self.stored_bytes(weight)) for weight in self.trained)
         return [size for shard in shards for size in optimizer.state_sizes(*shard)]
 
-    def record(self, checkpointed: bool = False) -> Recording:
-        with self.started(), self._checkpointed() if checkpointed else nullcontext():
+    def record(self, checkpointed: bool = False) -> TracedStep:
+        cost = CHECKPOINTED if checkpointed else EAGER
+        with self.started(lambda: cost), self._checkpointed() if checkpointed else nullcontext():
             return self.run()
 
-    def record_first(self) -> Recording:
+    def record_first(self) -> TracedStep:
         """Also freezes the weights that get no gradient, such as an idle image encoder's. No optimizer holds theirs."""
         reached: set[int] = set()
         with ExitStack() as hooks:
@@ -85,10 +85,10 @@ class Step:
         return self.record()
 
     @contextmanager
-    def started(self) -> Iterator[None]:
+    def started(self, host_cost: Callable[[], HostCost]) -> Iterator[None]:
         """A new recording, with the model and its inputs on the card."""
-        recorder, self._has_state = self.recorder, False
-        recorder.restart()
+        recorder, self.coming_state_bytes = self.recorder, sum(self.state_sizes())
+        recorder.restart(host_cost)
         for weight in self.weights:
             recorder.trace.allocate(self.stored_bytes(weight), WEIGHTS)
         recorder.mark(self.model.buffers(), WEIGHTS)
@@ -103,13 +103,12 @@ class Step:
             finally:
                 self._drop_gradients()
 
-    def run(self) -> Recording:
+    def run(self) -> TracedStep:
         recorder = self.recorder
         recorder.begin_step()
         with torch.enable_grad():
             roots = self._forward()
             seeds = [torch.ones_like(root) for root in roots]
-            self.on_seeds(seeds)
             self.backward_at = len(recorder.trace.events)
             if self.sharding:
                 self.sharding.before_backward_from(roots[0])
@@ -123,7 +122,7 @@ class Step:
             tensor.grad = None
         if not self.question.accumulate:
             self._drop_gradients()
-        return Recording(recorder.trace.copy(), max(recorder.card_us, recorder.host_us))
+        return TracedStep(recorder.trace.copy(), max(recorder.card_us, recorder.host_us))
 
     def _forward(self) -> list[Any]:
         """What backward starts from: the scalars among the outputs, or else all of them."""
@@ -143,14 +142,14 @@ class Step:
         if not (optimizer := self.optimizer):
             return
         recorder, trace = self.recorder, self.recorder.trace
-        for size in () if self._has_state else self.state_sizes():
+        for size in self.state_sizes() if self.coming_state_bytes else ():
             trace.allocate(size, OPTIMIZER)
-        self._has_state = True
+        self.coming_state_bytes = 0
         sizes = [self.stored_bytes(weight) for weight in self.trained]
         for number in [trace.allocate(size, OPTIMIZER) for size in optimizer.temporary_sizes(sizes)]:
             trace.free(number)
         if recorder.device.card:
-            recorder.host_us += LAUNCH_US * _LAUNCHES_PER_WEIGHT[optimizer.implementation] * len(sizes)
+            recorder.host_us += HOST_US * _LAUNCHES_PER_WEIGHT[optimizer.implementation] * len(sizes)
         recorder.card_us += optimizer.passes * sum(sizes) / (recorder.device.bytes_per_s * STREAMING_SHARE) * 1e6
 
     def _hold_gradients(self) -> None:
@@ -171,7 +170,7 @@ class Step:
     def _checkpointed(self) -> Iterator[None]:
         with ExitStack() as stack:
             for layer in self.layers:
-                stack.enter_context(patch.object(layer, "forward", partial(_under_checkpoint, layer.forward)))
+                stack.enter_context(attribute_replaced(layer, "forward", partial(_under_checkpoint, layer.forward)))
             yield
 
 
@@ -184,22 +183,3 @@ def _on_card(forward: Any, /, *args: Any, **kwargs: Any) -> Any:
 
 def _under_checkpoint(forward: Any, /, *args: Any, **kwargs: Any) -> Any:
     return checkpoint(partial(_on_card, forward, **kwargs), *args, use_reentrant=False, preserve_rng_state=False)
-
-
-def _repeated_layers(module: Any) -> Iterator[Any]:
-    """The outermost modules that stand in a list with others of their class. A stage gives its own layers."""
-    children = [child for child in module.children() if list(child.children())]
-    counts = Counter(map(type, children))
-    for child in children:
-        is_layer = isinstance(module, _LISTS) and counts[type(child)] > 1 and not _is_stage(child)
-        yield from [child] if is_layer else _repeated_layers(child)
-
-
-def _is_stage(module: Any) -> bool:
-    """Whether it only holds layers. A ResNet has four such."""
-    if isinstance(module, torch.nn.ModuleList | torch.nn.ModuleDict):  # never called
-        return True
-    if type(module).__name__.endswith("Stage"):
-        return any(True for _ in _repeated_layers(module))
-    kinds = set(map(type, module.children()))
-    return isinstance(module, _LISTS) and len(kinds) == 1 and any(True for _ in _repeated_layers(module))

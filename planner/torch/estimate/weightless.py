@@ -7,47 +7,23 @@ worked out once, and later ones get new tensors of the same layout.
 from __future__ import annotations
 
 from collections.abc import Sequence
-from typing import Any, NamedTuple
+from typing import Any
 
 import torch
 
 from .. import compat
+from ..eager.op_info import OP_INFO, OpInfo
 from . import values
 
 aten = torch.ops.aten
 Tensor = torch.Tensor
 
 _META = torch.device("meta")
-_UNDECLARED_VIEWS = frozenset({"_unsafe_view", "unsafe_chunk", "unsafe_split", "unsafe_split_with_sizes"})
 _EMPTY = aten.empty.memory_format
 _ALMOST_ONE = 0.999
 
 
-class OpKind(NamedTuple):
-    kernel: Any
-    is_view: bool
-    writes_first: bool
-    writes_other: bool
-    reads_contents: bool
-    has_no_contents: bool
-
-    @staticmethod
-    def of(op: Any) -> OpKind:
-        name, schema = op.overloadpacket.__name__, compat.schema_of(op)
-        written = [bool(argument.alias_info and argument.alias_info.is_write) for argument in schema.arguments]
-        is_view = op.is_view or name in _UNDECLARED_VIEWS or torch.Tag.inplace_view in op.tags
-        writes_first = any(written[:1]) and len(schema.returns) == 1
-        return OpKind(
-            compat.kernel_of(op),
-            is_view and name != "lift_fresh",
-            writes_first,
-            any(written) and not writes_first,
-            torch.Tag.dynamic_output_shape in op.tags or torch.Tag.data_dependent_output in op.tags,
-            torch.Tag.nondeterministic_seeded in op.tags or "empty" in name,
-        )
-
-
-class Known:
+class CallResults:
     """What one distinct call returns."""
 
     __slots__ = ("container", "cost", "has_integers", "layouts")
@@ -62,34 +38,33 @@ class Known:
 
 
 class Weightless(compat.DispatchMode):
+    only_looks = False
+
     def __init__(self) -> None:
         super().__init__()
-        self.kinds: dict[Any, OpKind] = {}
-        self.known: dict[Any, Known] = {}
+        self.known: dict[Any, CallResults] = {}
 
     def viewed(self, op: Any) -> None:
         """Called for each op that makes a view."""
 
-    def ran(self, op: Any, args: Any, kwargs: Any, known: Known, results: Sequence[Any], is_new: bool) -> None:
+    def ran(self, op: Any, args: Any, kwargs: Any, known: CallResults, results: Sequence[Any], is_new: bool) -> None:
         """Called for each other op on the device. `is_new` is false if it wrote its results in place."""
 
     def waited(self) -> None:
         """Called when the host reads a result."""
 
     def __torch_dispatch__(self, op: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
-        kwargs = kwargs or {}
-        if (kind := self.kinds.get(op)) is None:
-            kind = self.kinds[op] = OpKind.of(op)
-        if kind.is_view:
+        info, kwargs = OP_INFO[op], kwargs or {}
+        if info.is_view or info.changes_layout:
             self.viewed(op)
-            return kind.kernel(*args, **kwargs)
+            return info.kernel(*args, **kwargs)
         if op is _EMPTY and args[0] == [0]:  # for a tensor that is then set over a storage
-            return kind.kernel(*args, **kwargs)
+            return info.kernel(*args, **kwargs)
         tensors: list[Any] = []
         key = (op, _signature(args, tensors), (*kwargs, _signature(kwargs.values(), tensors)) if kwargs else ())
         if (known := self.known.get(key)) is None:
-            return self._first_call(op, kind, key, args, kwargs, tensors)
-        if kind.writes_first:
+            return self._first_call(op, info, key, args, kwargs, tensors)
+        if info.writes_first:
             results = [args[0]]
         else:
             results = [
@@ -98,47 +73,47 @@ class Weightless(compat.DispatchMode):
                 else layout[0]
                 for layout in known.layouts
             ]
-        self._note(op, kind, args, kwargs, tensors, known, results)
+        self._note(op, info, args, kwargs, tensors, known, results)
         return known.container(results) if known.container else results[0]
 
-    def _first_call(self, op: Any, kind: OpKind, key: Any, args: Any, kwargs: Any, tensors: list[Any]) -> Any:
+    def _first_call(self, op: Any, info: OpInfo, key: Any, args: Any, kwargs: Any, tensors: list[Any]) -> Any:
         target = kwargs.get("device")
         on_device = any(tensor.is_meta for tensor in tensors)
         if not (on_device or target == _META):
-            return _on_host(op, kind, args, kwargs)
-        if kind.writes_first and not args[0].is_meta:  # a copy to the host
+            return _on_host(op, info, args, kwargs)
+        if info.writes_first and not args[0].is_meta:  # a copy to the host
             return op(args[0], *(values.Layout.of(a).real() if _is_meta(a) else a for a in args[1:]), **kwargs)
         if target not in (None, _META):
             self.waited()
             return values.run_on_contents(op, args, kwargs, stays_on_meta=False)
-        is_repeatable = not kind.writes_other
+        is_repeatable = info.writes_first or not info.written
         try:
-            made = kind.kernel(*_all_on_meta(args), **kwargs)
+            made = info.kernel(*_all_on_meta(args), **kwargs)
         except (RuntimeError, NotImplementedError):
-            if not kind.reads_contents:
+            if not info.reads_contents:
                 made = _without_meta_kernel(op, args, kwargs)
             else:
                 self.waited()
                 made, is_repeatable = _by_contents(op, args, kwargs), False
-        known = Known(made)
+        known = CallResults(made)
         results = list(made) if known.container else [made]
         storages = {compat.storage_key(tensor.untyped_storage()) for tensor in tensors}
         is_new = not any(_is_meta(t) and compat.storage_key(t.untyped_storage()) in storages for t in results)
-        if is_repeatable and (is_new or kind.writes_first):
+        if is_repeatable and (is_new or info.writes_first):
             self.known[key] = known
-            self._note(op, kind, args, kwargs, tensors, known, results)
+            self._note(op, info, args, kwargs, tensors, known, results)
         else:
             self.ran(op, args, kwargs, known, results, is_new)
         return made
 
     def _note(
-        self, op: Any, kind: OpKind, args: Any, kwargs: Any, tensors: list[Any], known: Known, results: Any
+        self, op: Any, info: OpInfo, args: Any, kwargs: Any, tensors: list[Any], known: CallResults, results: Any
     ) -> None:
-        if not kind.has_no_contents and (known.has_integers or all(map(_has_contents, tensors))):
-            values.note_results(op, args, kwargs, results, kind.writes_first)
-        elif kind.writes_first:
+        if not (info.may_draw or info.is_uninitialized) and (known.has_integers or all(map(_has_contents, tensors))):
+            values.note_results(op, args, kwargs, results, info.writes_first)
+        elif info.writes_first:
             args[0].untyped_storage().contents = None
-        self.ran(op, args, kwargs, known, results, not kind.writes_first)
+        self.ran(op, args, kwargs, known, results, not info.writes_first)
 
 
 def _signature(items: Any, tensors: list[Any]) -> tuple[Any, ...]:
@@ -167,11 +142,11 @@ def _all_on_meta(args: Any) -> Any:
     return compat.tree_map_only(Tensor, lambda t: t if t.is_meta or not t.dim() else t.to(_META), args)
 
 
-def _on_host(op: Any, kind: OpKind, args: Any, kwargs: Any) -> Any:
+def _on_host(op: Any, info: OpInfo, args: Any, kwargs: Any) -> Any:
     # Layer drop skips a layer when its draw is below some rate. The peak comes in a step that skips none.
     if op is aten.rand.default and torch.Size(args[0]).numel() == 1:
         return aten.full(args[0], _ALMOST_ONE, **kwargs)
-    return kind.kernel(*args, **kwargs)
+    return info.kernel(*args, **kwargs)
 
 
 def _by_contents(op: Any, args: Any, kwargs: Any) -> Any:

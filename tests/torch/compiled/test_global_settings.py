@@ -135,7 +135,7 @@ SWITCHES = {
 
 @pytest.mark.parametrize("switch", SWITCHES)
 def test_settings_are_restored_and_then_left_as_found(switch):
-    from planner.torch.compiled.global_settings import GlobalSettings
+    from planner.torch.global_settings import GlobalSettings
 
     usual = GlobalSettings.now()
     with SWITCHES[switch]():

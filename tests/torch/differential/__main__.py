@@ -3,10 +3,8 @@
 import argparse
 import logging
 import os
-import pkgutil
 import sys
 from collections import Counter
-from contextlib import nullcontext
 from functools import partial
 from pathlib import Path
 
@@ -34,7 +32,7 @@ def arguments():
     add("--seeds", type=seeds_in, default="0:100", help="such as 0:5000 or 3,17,40:50")
     add("--jobs", type=int, default=1, help="programs that run at once")
     add("--no-memory", action="store_true", help="do not look for silent misses of the budget")
-    add("--card", type=pkgutil.resolve_name, default=nullcontext, help="MODULE:NAME of a context manager around ours")
+    add("--card", action="store_true", help="run on the simulated card")
     add("--shrink", type=int, default=10, metavar="N", help="how many unlike failures to shrink (10)")
     add("--out", type=Path, metavar="FOLDER", help="write shrunk programs there, and do not print them")
     add("--timeout", type=float, default=60, metavar="SECONDS", help="after which one run has hung (60)")
@@ -109,7 +107,7 @@ def main():
     print(f"Judging {Path(planner.__file__).parent}", flush=True)
     logging.disable(logging.WARNING)
     warm_up()
-    judge = partial(judged, timeout_s=given.timeout, card=given.card, memory=not given.no_memory)
+    judge = partial(judged, timeout_s=given.timeout, on_card=given.card, memory=not given.no_memory)
     failures = survey(given.seeds, given.jobs, judge)
     explain(list(failures), given.shrink, given.out, judge)
     return int(bool(failures))

@@ -14,7 +14,7 @@ class Trait(Flag):
     ROUGH = auto()  # it rounds to 16 bits
     REFUSED = auto()  # eager raises
     UNOBTAINABLE = auto()  # it writes a large weight or an input after forward, unseen, so a PlannerError is fair
-    LATE_GRADIENT = auto()  # the same, on logits with `split`: their gradient is asked for after the loss
+    AFTER_CHUNKS = auto()  # the same with `split`: it hooks or writes a value after that may have been used in chunks
     LATE_READ = auto()  # the same, together with UNSEEN_UPDATE
     UNSEEN_UPDATE = auto()
     UNMEASURED = auto()  # it holds memory that no budget covers, such as a second model
@@ -235,19 +235,19 @@ ACTIONS = {
     "write_saved_later": Feature("saved = h * 1\nh = saved.sin()", REFUSED, later="saved.add_(1)", weight=0.5),
     # Writes that it does not
     "write_data": Feature("h.data.mul_(0.5)"),
-    "write_data_later": Feature(later="h.data.mul_(0.5)"),
+    "write_data_later": Feature(later="h.data.mul_(0.5)", traits=Trait.AFTER_CHUNKS),
     "write_data_of_saved": Feature("h = h.tanh()\nh.data.mul_(0.5)\nh = h * 1"),
     "write_numpy": Feature("array_of(h)[..., :8] = 0"),
     "write_numpy_later": Feature("array = array_of(h)", later="array[..., :8] = 0"),
     "write_pointer": Feature("zero_first_row(h)"),
-    "write_pointer_later": Feature(later="zero_first_row(h)"),
+    "write_pointer_later": Feature(later="zero_first_row(h)", traits=Trait.AFTER_CHUNKS),
     "write_dlpack": Feature("torch.from_dlpack(h.detach()).mul_(0.5)"),
     "numpy_operand_refilled": Feature(
         "refilled = numpy_copy(torch.ones(h.shape[-1]))\nh = h + torch.from_numpy(refilled).to(h.dtype)",
         later="refilled[:] = -1",
     ),
-    "write_data_before_backward": kept_for("written", "between", "h.data.mul_(0.5)"),
-    "write_numpy_before_backward": kept_for("shared", "between", "array_of(h)[..., :8] = 0"),
+    "write_data_before_backward": kept_for("written", "between", "h.data.mul_(0.5)", Trait.AFTER_CHUNKS),
+    "write_numpy_before_backward": kept_for("shared", "between", "array_of(h)[..., :8] = 0", Trait.AFTER_CHUNKS),
     # Changes of metadata
     "transpose_in_place": Feature("h = h * 1\nh.transpose_(0, 1)\nh = h.sin().transpose(0, 1)"),
     "t_in_place": Feature("flat = h.flatten(0, -2) * 1\nflat.t_()\nh = flat.sin().t().reshape(h.shape)"),
@@ -255,7 +255,7 @@ ACTIONS = {
     "set_storage": Feature("alias = h.new_empty(0).set_(h.detach() * 2)\nh = h + alias.sin()"),
     "resize": Feature("grown = h.new_zeros(1).resize_(h.shape[-1]).fill_(0.5)\nh = h * grown"),
     "assign_data": Feature("h.data = h.data * 0.5"),
-    "assign_data_later": Feature(later="h.data = h.data * 0.5"),
+    "assign_data_later": Feature(later="h.data = h.data * 0.5", traits=Trait.AFTER_CHUNKS),
     "detach_in_place": Feature("cut = h * 2\ncut.detach_()\nh = h + cut.sin()"),
     "new_leaf": Feature(
         'leaf = h.detach().requires_grad_()\nS.kept["leaves"].append(leaf)\nh = h + leaf.sin()',
@@ -270,7 +270,7 @@ ACTIONS = {
         'used, h = h, h / 2\nif used.requires_grad:\n    used.register_hook(watcher("used"))', EFFECT
     ),
     "hook_later": Feature(
-        traits=EFFECT | Trait.LATE_GRADIENT, later='if h.requires_grad:\n    h.register_hook(watcher("late"))'
+        traits=EFFECT | Trait.AFTER_CHUNKS, later='if h.requires_grad:\n    h.register_hook(watcher("late"))'
     ),
     "retain_grad": on_gradient(
         'h.retain_grad()\n    S.kept["retained"].append(h)',
@@ -278,7 +278,7 @@ ACTIONS = {
     ),
     "autograd_grad": on_gradient(
         'S.kept["asked"].append(h)',
-        EFFECT | Trait.LATE_GRADIENT,
+        EFFECT | Trait.AFTER_CHUNKS,
         between="""
         for h in S.kept.pop("asked", ()):
             see("asked gradient", torch.autograd.grad(loss, h, retain_graph=True, allow_unused=True)[0])

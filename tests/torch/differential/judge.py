@@ -2,7 +2,6 @@
 
 import random
 from collections import defaultdict
-from contextlib import nullcontext
 from dataclasses import dataclass
 from enum import Enum
 from functools import cached_property, partial
@@ -88,16 +87,16 @@ def trials_of(program):
 
 
 class Judge:
-    """`card()` gives a context manager that is entered around each run of ours. `apply` is what is being judged."""
+    """With `on_card`, both sides run on the simulated card. `apply` is what is being judged."""
 
-    def __init__(self, program, card=nullcontext, memory=True, apply=planner.torch.apply):
-        self.program, self.card, self.apply = program, card, apply
+    def __init__(self, program, on_card=False, memory=True, apply=planner.torch.apply):
+        self.program, self.run, self.apply = program, partial(run, on_card=on_card), apply
         self.memory = memory and Trait.UNMEASURED not in program.traits()
         self.source = render(program)
 
     @cached_property
     def eager(self):
-        return run(self.source, measure=True)
+        return self.run(self.source, measure=True)
 
     def verdicts(self):
         return [self.verdict(trial) for trial in trials_of(self.program)]
@@ -108,8 +107,8 @@ class Judge:
         budget = trial.budget(self.eager)
         # Only these runs are profiled, since a runtime may take another path under a profiler.
         measure = self.memory and isinstance(budget, int)
-        with self.card():
-            ours = run(self.source, partial(self.apply, budget=budget, split=trial.split), measure)
+        ours = self.run(self.source, partial(self.apply, budget=budget, split=trial.split), measure)
+        ours.peaks *= measure
         findings = [self.of_results(ours, trial), self.of_errors(ours, trial), self.of_what_is_held(ours, budget)]
         findings = [finding for finding in findings if finding] or [(Outcome.SAME, "")]
         outcome, detail = max(findings, key=lambda finding: finding[0].is_failure)
@@ -161,7 +160,7 @@ class Judge:
 
     @cached_property
     def is_repeatable(self):
-        return not any(differences(self.eager, run(self.source), self.eager.steps).values())
+        return not any(differences(self.eager, self.run(self.source), self.eager.steps).values())
 
     @cached_property
     def drift(self):
@@ -173,7 +172,7 @@ class Judge:
         drift = defaultdict(float)
         for seed, sign in ((0, 1), (0, -1), (1, 1), (1, -1)):
             with OtherRounding(seed, sign):
-                moved = run(self.source)
+                moved = self.run(self.source)
             for key, share in differences(self.eager, moved, moved.steps).items():
                 drift[key] = max(drift[key], share)
         return drift

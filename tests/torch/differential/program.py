@@ -52,7 +52,7 @@ class Program:
     def may_be_unobtainable(self, split):
         """Whether eager's result may be past having, so that a PlannerError is a fair answer."""
         traits = self.traits()
-        asks_late = Trait.LATE_GRADIENT in traits_of(self.on_logits)
+        asks_late = Trait.AFTER_CHUNKS in traits
         reads_late = Trait.LATE_READ | Trait.UNSEEN_UPDATE in traits
         return Trait.UNOBTAINABLE in traits or (split and (asks_late or reads_late))
 

@@ -16,6 +16,7 @@ from torch.utils._python_dispatch import TorchDispatchMode
 
 import planner
 import planner.torch
+from tests.torch.card import Card
 
 MODULE, JUDGING, STEP_END = "differential_program", "judging", "end of a step"
 
@@ -30,6 +31,7 @@ class Run:
     left_on: list = field(default_factory=list)
     peaks: list = field(default_factory=list)  # of each step that ended, in bytes
     resident_bytes: int = 0  # the most that is held between steps, and the gradients
+    between_steps_bytes: int = 0
     used: set = field(default_factory=set)  # of "recomputed" and "split"
 
 
@@ -75,19 +77,38 @@ def switches():
     }
 
 
-def run(source, apply=None, measure=False):
-    """With no `apply`, this is eager. With `measure`, the model and inputs are made under the profiler too."""
-    result, hooks = Run(), nn_hooks()
+def run(source, apply=None, measure=False, on_card=False):
+    """With no `apply`, this is eager. A card's allocator tells the peaks. Otherwise `measure` turns on the profiler."""
+    result, hooks, card = Run(), nn_hooks(), Card() if on_card else None
+    measure &= not on_card
     with warnings.catch_warnings(record=True) as said:
         warnings.simplefilter("always")
-        with loaded(source) as module, profile(profile_memory=True, use_kineto=True, enabled=measure) as profiled:
-            train(module, apply, result, record_function if measure else nullcontext)
+        span = spans_on(card, result) if card else record_function if measure else nullcontext
+        with (
+            loaded(source) as module,
+            profile(profile_memory=True, use_kineto=True, enabled=measure) as profiled,
+            card.installed() if card else nullcontext(),
+        ):
+            train(module, apply, result, span)
     result.is_warned = any(issubclass(warning.category, planner.torch.BudgetWarning) for warning in said)
     for key in nn_hooks() - hooks:  # a program that raised had no chance to remove its own
         del torch.nn.modules.module._global_forward_hooks[key]
     if measure:
         read_peaks(profiled.kineto_results.experimental_event_tree(), result)
     return result
+
+
+def spans_on(card, result):
+    @contextmanager
+    def span(name):
+        peak_bytes = card.allocator.peak_allocated_bytes
+        yield
+        card.allocator.peak_allocated_bytes = peak_bytes
+        if name == STEP_END:
+            result.peaks.append(card.take_peak())
+            result.between_steps_bytes = max(result.between_steps_bytes, card.allocated_bytes)
+
+    return span
 
 
 def nn_hooks():
@@ -118,7 +139,7 @@ def train(module, apply, result, span):
         result.error, result.message = type(error), f"{' '.join(str(error).split())[:300]} (in {frame.name})"
     result.left_on = [name for name, state in switches().items() if state != before[name]]
     for model in models:
-        result.resident_bytes = sum(weight.nbytes for weight in model.parameters())
+        result.resident_bytes = result.between_steps_bytes + sum(weight.nbytes for weight in model.parameters())
         result.used = used_by(model)
         planner.torch.remove(model)
 

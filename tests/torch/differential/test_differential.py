@@ -1,7 +1,9 @@
+import os
 import subprocess
 import sys
+import time
 import warnings
-from contextlib import ExitStack, contextmanager
+from contextlib import ExitStack
 from dataclasses import replace
 from pathlib import Path
 
@@ -12,6 +14,7 @@ torch = pytest.importorskip("torch")
 import planner  # noqa: E402
 import planner.torch  # noqa: E402
 from tests.torch.differential import features, training  # noqa: E402
+from tests.torch.differential.isolation import judged  # noqa: E402
 from tests.torch.differential.judge import Judge, Outcome, Trial  # noqa: E402
 from tests.torch.differential.program import AROUND, FEATURES, TABLES, Program, Use, generate  # noqa: E402
 from tests.torch.differential.running import run  # noqa: E402
@@ -28,9 +31,9 @@ def python(*arguments):
     return subprocess.run([sys.executable, *arguments], cwd=ROOT, capture_output=True, text=True)
 
 
-@pytest.mark.xfail(strict=False, reason="the runtime does not yet give eager's results for every program")
-def test_seeded_programs_give_eagers_results_within_their_budgets():
-    done = python("-m", "tests.torch.differential", "--seeds", "0:32", "--shrink", "1", "--timeout", "300")
+@pytest.mark.parametrize("which", ["--seeds 0:24", "--seeds 24:36 --card"])
+def test_seeded_programs_give_eagers_results_within_their_budgets(which):
+    done = python("-m", "tests.torch.differential", *which.split(), "--shrink", "1", "--timeout", "300")
     assert done.returncode == 0, done.stdout + done.stderr
 
 
@@ -138,10 +141,16 @@ def test_judge_tells_wrong_runners_from_right_ones(change, program, trial, expec
 
 
 def test_judge_sees_a_lost_version_check():
-    def card():
-        return torch.autograd.graph.saved_tensors_hooks(torch.Tensor.detach, lambda saved: saved)
+    def saving_unchecked(model):
+        forward = model.forward
 
-    assert outcome(lambda model: None, in_mlp("write_saved"), card=card) is Outcome.ACCEPTED
+        def unchecked(*args):
+            with torch.autograd.graph.saved_tensors_hooks(torch.Tensor.detach, lambda saved: saved):
+                return forward(*args)
+
+        model.forward = unchecked
+
+    assert outcome(saving_unchecked, in_mlp("write_saved")) is Outcome.ACCEPTED
 
 
 def test_judge_sees_a_mode_left_on():
@@ -149,27 +158,25 @@ def test_judge_sees_a_mode_left_on():
         assert outcome(lambda model: stack.enter_context(torch.device("cpu"))) is Outcome.LEFT_ON
 
 
-def test_card_is_around_each_run_of_ours():
-    calls = []
-
-    @contextmanager
-    def card():
-        calls.append("on")
-        yield
-        calls.append("off")
-
-    Judge(PLAIN, card, apply=runner(lambda model: calls.append("apply"))).verdicts()
-    assert calls == ["on", "apply", "off"] * 5
+def test_judge_reads_a_miss_off_the_simulated_card():
+    assert outcome(lambda model: None, PLAIN, TIGHT, on_card=True) is Outcome.SILENT_MISS
 
 
-@pytest.mark.skipif(sys.platform == "win32", reason="needs signal.pause")
+def dying(model, **options):
+    os._exit(3)
+
+
+def hanging(model, **options):
+    time.sleep(600)
+
+
+@pytest.mark.filterwarnings("ignore:.*fork:DeprecationWarning")
 @pytest.mark.parametrize(
-    ("card", "timeout", "expected"), [("sys:exit", "300", Outcome.DIED), ("signal:pause", "0.01", Outcome.HUNG)]
+    ("apply", "timeout_s", "expected"), [(dying, 300, Outcome.DIED), (hanging, 0.01, Outcome.HUNG)]
 )
-def test_command_goes_on_after_a_program_dies_or_hangs(card, timeout, expected):
-    done = python("-m", "tests.torch.differential", "--seeds=1:3", "--shrink=0", "--card", card, "--timeout", timeout)
-    assert done.returncode == 1
-    assert f"seed 2: {expected.value}" in done.stdout
+def test_judging_goes_on_after_a_run_dies_or_hangs(apply, timeout_s, expected):
+    [(_, verdicts)] = judged([(PLAIN, [EXACT, SPLIT])], timeout_s=timeout_s, apply=apply)
+    assert [verdict.outcome for verdict in verdicts] == [expected] * 2
 
 
 def test_failure_shrinks_to_its_cause():

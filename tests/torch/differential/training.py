@@ -219,7 +219,7 @@ UPDATES = {
         setup="optimizer = None",
     ),
     "in_backward": in_backward("optimizer_step(weight)"),
-    "in_backward_fused": in_backward("optimizer_step(weight, fused=True)"),
+    "in_backward_fused": in_backward("optimizer_step(weight, fused=True)", UNOBTAINABLE),
     "in_backward_by_hand": in_backward("update_data", UNOBTAINABLE),
 }
 

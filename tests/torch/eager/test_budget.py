@@ -22,7 +22,7 @@ def test_a_budget_that_eager_meets_recomputes_nothing_and_ends_with_no_mode():
     model = Stack()
     model.layers[1].register_forward_hook(lambda *_: modes.append(torch._C._len_torch_dispatch_stack()))
     ours = train(model, step, int(1.01 * eager.peak))
-    assert modes == [1, 1, 0, 0]
+    assert modes == [1, 0, 0, 0]
     assert planner.torch.report(ours.model).recomputed == {}
 
 
@@ -38,7 +38,7 @@ def test_the_report_has_the_measured_peak_and_a_verified_plan_with_its_bound(cap
     assert "layers.*.2" in str(report)
     assert len(caplog.records) == 1
     report.save_html(tmp_path / "step.html")
-    assert "Measured peak" in (tmp_path / "step.html").read_text()
+    assert "Modelled peak" in (tmp_path / "step.html").read_text()
 
 
 def test_weights_that_are_too_large_are_refused_at_once():
@@ -174,7 +174,7 @@ def test_new_lengths_reuse_the_plan_and_come_to_trust_it(caplog):
             loss.register_hook(lambda _: watched.append(torch._C._len_torch_dispatch_stack()))
             loss.backward()
             model.zero_grad()
-    assert (len(caplog.records), watched) == (1, [1, 1, 0, 0, 0])
+    assert (len(caplog.records), watched) == (1, [1, 0, 0, 0, 0])
     assert planner.torch.report(model).recomputed
 
 

@@ -219,7 +219,7 @@ def test_changing_what_an_activation_is_made_from_is_an_error_and_not_a_wrong_gr
         loss.backward()
 
 
-def test_a_function_with_a_state_of_its_own_is_caught_and_can_be_kept():
+def test_a_function_with_a_state_of_its_own_does_not_run_again():
     class Drifting(torch.autograd.Function):
         calls = 0
 
@@ -237,9 +237,7 @@ def test_a_function_with_a_state_of_its_own_is_caught_and_can_be_kept():
         return plain_step(model, 0)
 
     model = Stack(2, lambda: nn.Sequential(nn.Linear(32, 32), Apply(Drifting.apply), nn.GELU()))
-    with pytest.raises(planner.PlannerError, match='keep="Drifting"'):
-        train(model, step, "min")
-    assert_identical(train(model, step, "min", keep="Drifting"), train(model, step))
+    assert_identical(train(model, step, "min"), train(model, step))
 
 
 class Looped(nn.Module):

@@ -15,7 +15,7 @@ from planner.torch.estimate.cuda import as_on_cuda
 from planner.torch.estimate.models import live_models
 from planner.torch.estimate.recorder import Recorder
 from planner.torch.estimate.short_stack import quick_trace
-from planner.torch.estimate.step import Step
+from planner.torch.estimate.step import WeightlessStep
 from planner.torch.estimate.values import on_meta
 from planner.torch.estimate.weightless import Weightless
 
@@ -86,8 +86,10 @@ def test_layer_drop_skips_no_layer():
 def test_short_stack_has_the_peak_of_the_whole(rows, checkpointed):
     model = nn.Sequential(*(nn.Sequential(nn.Linear(64, 256), nn.GELU(), nn.Linear(256, 64)) for _ in range(9)))
     question = Question()
-    step = Step(live_models(model, torch.ones(rows, 64)).setup(ImportOptions()), question, 1, Recorder(question.rates))
-    record = partial(Step.record, checkpointed=checkpointed)
+    step = WeightlessStep(
+        live_models(model, torch.ones(rows, 64)).setup(ImportOptions()), question, 1, Recorder(question.rates)
+    )
+    record = partial(WeightlessStep.record, checkpointed=checkpointed)
     assert quick_trace(step, record).peak_bytes() == record(step).trace.peak_bytes()
 
 

@@ -4,18 +4,15 @@ from __future__ import annotations
 
 import contextlib
 from collections.abc import Callable, Iterator, Sequence
+from dataclasses import dataclass
 from itertools import pairwise
 from typing import Any
 
 import torch
-from torch.autograd.graph import GradientEdge
 
 from ... import compat
-from ..backward import nodes_behind
 from .expression import Expression, Leaf, Rows, Weight, evaluate, in_order
 from .products import SharedWeight
-
-AroundChunk = Callable[[int], contextlib.AbstractContextManager[Any]]
 
 
 def _bounds(rows: int, count: int) -> list[tuple[int, int]]:
@@ -27,11 +24,12 @@ def rows_of(leaf: Rows, tensor: torch.Tensor, start: int, stop: int) -> torch.Te
     return tensor[start:stop] if leaf.index is None else tensor.index_select(0, leaf.index[start:stop])
 
 
-def joined(
-    results: Sequence[Expression], rows: int, count: int, around: AroundChunk = lambda _: contextlib.nullcontext()
-) -> list[Any]:
-    """Each result for all the rows. Autograd sees every chunk's ops, so a plan can keep some and recompute others."""
-    parts, bounds, with_grad = in_order(results), _bounds(rows, count), torch.is_grad_enabled()
+def joined(result: Expression, rows: int, count: int, before: Callable[[int], None] = lambda _: None) -> Any:
+    """For all the rows. Autograd sees every chunk's ops, so a plan can keep some and recompute others.
+
+    `before` is called with the number of each chunk, and with their count once the last is done.
+    """
+    parts, bounds, with_grad = in_order([result]), _bounds(rows, count), torch.is_grad_enabled()
     shared: dict[Any, Any] = {}
     pieces: dict[Rows, Sequence[torch.Tensor]] = {}
     for leaf in (part for part in parts if isinstance(part, Leaf)):
@@ -45,17 +43,20 @@ def joined(
             pieces[leaf] = picked.split([stop - start for start, stop in bounds])
     made = []
     for number, (start, stop) in enumerate(bounds):
-        with around(number):
-            given = dict(shared)
-            for leaf in (part for part in parts if isinstance(part, Rows)):
-                given[leaf] = pieces[leaf][number] if leaf in pieces else rows_of(leaf, leaf.tensor, start, stop)
-            made.append([_compact(result) for result in evaluate(parts, results, given, with_grad)])
-    return [_concatenated(column) for column in zip(*made, strict=True)]
+        before(number)
+        given = dict(shared)
+        for leaf in (part for part in parts if isinstance(part, Rows)):
+            given[leaf] = pieces[leaf][number] if leaf in pieces else rows_of(leaf, leaf.tensor, start, stop)
+        made.append(_compact(evaluate(parts, [result], given, with_grad)[0]))
+        del given
+    before(len(bounds))
+    return _concatenated(made)
 
 
 def _compact(result: Any) -> Any:
     """A few columns of a wide tensor would keep all of it alive."""
-    is_part = isinstance(result, torch.Tensor) and result.untyped_storage().nbytes() > 2 * result.nbytes
+    with compat.overrides_off():
+        is_part = isinstance(result, torch.Tensor) and result.untyped_storage().nbytes() > 2 * result.nbytes
     return result.clone() if is_part else result
 
 
@@ -65,25 +66,24 @@ def _concatenated(chunks: Sequence[Any]) -> Any:
     return type(chunks[0])([torch.cat(column) for column in zip(*chunks, strict=True)])
 
 
-def summed(result: Expression, rows: int, count: int, scale: torch.Tensor | float) -> torch.Tensor:
-    """`scale` times the sum of every element, in at least 32 bits."""
+def summed(result: Expression, rows: int, count: int, scale: torch.Tensor | float, is_tied: bool) -> torch.Tensor:
+    """`scale` times the sum of every element, in at least 32 bits. A tied weight gets another gradient later."""
     leaves = [part for part in in_order([result]) if isinstance(part, Leaf)]
     needs_gradient = [torch.is_grad_enabled() and leaf.tensor.requires_grad for leaf in leaves]
-    return _Sum.apply(_Summing(result, leaves, needs_gradient, rows, count, scale), *(leaf.tensor for leaf in leaves))
+    return _Sum.apply(
+        _Summing(result, leaves, needs_gradient, rows, count, scale, is_tied), *(leaf.tensor for leaf in leaves)
+    )
 
 
+@dataclass
 class _Summing:
-    def __init__(
-        self, result: Expression, leaves: list[Leaf], needs: list[bool], rows: int, count: int, scale: Any
-    ) -> None:
-        self.result, self.leaves, self.needs, self.rows, self.count, self.scale = (
-            result,
-            leaves,
-            needs,
-            rows,
-            count,
-            scale,
-        )
+    result: Expression
+    leaves: list[Leaf]
+    needs: list[bool]
+    rows: int
+    count: int
+    scale: Any
+    is_tied: bool
 
     def with_gradients(self) -> tuple[torch.Tensor, list[torch.Tensor | None]]:
         """Each chunk's backward runs at once, while its wide tensors are at hand."""
@@ -131,7 +131,7 @@ def unhooked() -> Iterator[None]:
 class _Sum(torch.autograd.Function):  # type: ignore[misc]
     """A sum's gradients are those for a seed of one, scaled. So they are made in forward, and no product runs twice."""
 
-    runs_once = True
+    is_transparent = False  # it runs once
 
     @staticmethod
     def forward(context: Any, summing: _Summing, *_: torch.Tensor) -> torch.Tensor:
@@ -144,6 +144,13 @@ class _Sum(torch.autograd.Function):  # type: ignore[misc]
         summing, gradients = context.summing, context.gradients
         if summing is None:
             raise RuntimeError("Trying to backward through the graph a second time. Specify retain_graph=True.")
+        for leaf in summing.leaves:
+            # Eager would have saved a product's factors, and labels.
+            is_saved = isinstance(leaf, Weight | Rows) and (
+                leaf.tensor.dim() > 1 or not leaf.tensor.is_floating_point()
+            )
+            if is_saved and leaf.version is not None:
+                compat.unchanged((leaf.tensor, leaf.version))
         if torch.is_grad_enabled():
             return None, *(
                 each for _, each in gradients_of(summing.result, summing.rows, summing.count, seed * summing.scale)
@@ -155,17 +162,11 @@ class _Sum(torch.autograd.Function):  # type: ignore[misc]
         for at, leaf in enumerate(summing.leaves):
             if gradients[at] is not None:
                 # The engine adds in place only to a gradient made in backward. A tied weight would have three.
-                in_place = is_last and not (gradients[at].dtype == leaf.tensor.dtype and _is_tied(context, leaf))
+                in_place = is_last and not (
+                    gradients[at].dtype == leaf.tensor.dtype and isinstance(leaf, Weight) and summing.is_tied
+                )
                 gradients[at] = (gradients[at].mul_(seed) if in_place else gradients[at] * seed).to(leaf.tensor.dtype)
         return None, *gradients
-
-
-def _is_tied(node: Any, leaf: Leaf) -> bool:
-    """Whether an earlier op, such as the embedding, also gives this weight a gradient."""
-    if not (isinstance(leaf, Weight) and leaf.tensor.is_leaf):
-        return False
-    earlier = nodes_behind([GradientEdge(each, number) for each, number in node.next_functions if each is not None])
-    return any(getattr(each, "variable", None) is leaf.tensor for user in earlier for each, _ in user.next_functions)
 
 
 def gradients_of(
@@ -180,7 +181,7 @@ def gradients_of(
         try:
             for leaf, view in zip(leaves, views, strict=True):
                 leaf.tensor = view
-            [made] = joined([result], rows, count)
+            made = joined(result, rows, count)
         finally:
             for leaf, tensor in zip(leaves, tensors, strict=True):
                 leaf.tensor = tensor

@@ -1,217 +1,113 @@
-"""A tensor that has not been made yet."""
+"""A tensor that has not been made yet. To Python and to autograd it is the tensor itself."""
 
 from __future__ import annotations
 
+import sys
 import weakref
-from collections.abc import Callable
 from functools import partial
-from math import prod
-from typing import TYPE_CHECKING, Any
+from typing import Any
 
 import torch
 
 from ....support.errors import PlannerError
 from ... import compat
 from ..op_info import mapped, tensors_in
+from ..taping_mode import TapingMode
+from ..traits import name_of, words
 from . import chunks
-from .expression import Expression, Leaf, Modes, RowOp, in_order, version_of
-
-if TYPE_CHECKING:
-    from .sites import Site
+from .late_writes import Witness
+from .pending import Pending, fixed, shared_with_numpy
+from .row_ops import Narrow, Unsplittable, Use, rule_for
 
 # What a tensor can say of itself without its contents.
-_METADATA = frozenset(
-    [
-        "__hash__",
-        "__len__",
-        "_base",
-        "_is_view",
-        "_version",
-        "device",
-        "dim",
-        "dtype",
-        "element_size",
-        "get_device",
-        "grad_fn",
-        "has_names",
-        "is_complex",
-        "is_conj",
-        "is_cpu",
-        "is_cuda",
-        "is_floating_point",
-        "is_inference",
-        "is_leaf",
-        "is_meta",
-        "is_mps",
-        "is_neg",
-        "is_nested",
-        "is_quantized",
-        "is_sparse",
-        "is_sparse_csr",
-        "is_xpu",
-        "itemsize",
-        "layout",
-        "names",
-        "nbytes",
-        "ndim",
-        "ndimension",
-        "nelement",
-        "numel",
-        "output_nr",
-        "requires_grad",
-        "retains_grad",
-        "shape",
-        "size",
-    ]
-)
+_METADATA = words("""
+    __hash__ __len__ _base _is_view _version device dim dtype element_size get_device grad_fn has_names is_complex
+    is_conj is_cpu is_cuda is_floating_point is_inference is_leaf is_meta is_mps is_neg is_nested is_quantized
+    is_sparse is_sparse_csr is_xpu itemsize layout names nbytes ndim ndimension nelement numel output_nr
+    requires_grad retains_grad shape size
+""")
+_SAVE_NO_OPERAND = words("__add__ __iadd__ __isub__ __radd__ __rsub__ __sub__ add add_ sub sub_ to type_as")
 _WANTS_ITS_GRADIENT = ("register_hook", "retain_grad")
-
-
-class Pending:
-    """A deferred call. A *wide* one has rows along all axes but the last; any other has one number for each row."""
-
-    def __init__(
-        self, call: tuple[Any, Any, Any], rows: Expression, shape: Any, dtype: torch.dtype, modes: Modes
-    ) -> None:
-        self.call, self.rows, self.shape, self.dtype, self.modes = call, rows, torch.Size(shape), dtype, modes
-        self.sites: list[Site] = list(
-            dict.fromkeys(p.site for p in in_order([rows]) if isinstance(p, RowOp) and p.site)
-        )
-        self.sites.sort(key=lambda site: site.splitter.step.is_closed or not site.with_grad)  # the student's first
-        self.has_columns = True
-        self.is_narrow = False  # small enough to hold whole, so it is made in chunks
-        self.is_transposed = False  # its columns are its second axis, as `cross_entropy` takes them
-        self.base: Pending | None = None  # whose storage it would share
-        self.value: torch.Tensor | None = None
-        self.version = 0
-        self.was_chunked = False
-        self.hooks: list[Callable[..., Any]] = []
-        self.tensor: Callable[[], Deferred | None] = lambda: None
-
-    @property
-    def row_count(self) -> int:
-        return prod(self.shape) // (self.shape[1 if self.is_transposed else -1] if self.has_columns else 1)
-
-    @property
-    def nbytes(self) -> int:
-        return int(prod(self.shape) * self.dtype.itemsize)
-
-    @property
-    def is_made(self) -> bool:
-        return self.value is not None or (self.base is not None and self.base.value is not None)
-
-    def earlier(self) -> list[Pending]:
-        """Itself, and the calls that it follows from."""
-        found, stack = dict[Pending, None](), [self]
-        while stack:
-            if (pending := stack.pop()) not in found:
-                found[pending] = None
-                stack += _pendings_in([*pending.call[1], *pending.call[2].values()])
-        return list(found)
-
-    def check(self) -> None:
-        """That it would still come out as it would have at the time."""
-        has_changed = any(isinstance(part, Leaf) and part.has_changed for part in in_order([self.rows]))
-        for site in self.sites:
-            site.check(has_changed)
-
-    def make(self) -> torch.Tensor:
-        if self.value is not None:
-            return self.value
-        sources = _pendings_in([*self.call[1], *self.call[2].values()])
-        is_view = self.base is not None and self.is_made
-        was_written = any(each.value is not None and version_of(each.value) != each.version for each in sources)
-        if not (sources or self.is_narrow):
-            self.sites[0].splitter.on_whole(self.sites[0].path, self.nbytes)
-        has_lost_weights = any(site.has_copies for site in self.sites)
-        if (self.is_narrow or was_written or has_lost_weights) and not (is_view or self.is_transposed):
-            self._make_in_chunks()
-        else:
-            if not is_view:
-                self.check()
-            function, args, kwargs = self.call
-            args, kwargs = mapped((args, kwargs), Pending, Pending.make)
-            with self.modes.restored(), self.sites[0].splitter.making_whole():
-                self._set(function(*args, **kwargs))
-        assert self.value is not None
-        return self.value
-
-    def _make_in_chunks(self) -> None:
-        # Narrow results on the way here that are still in use would otherwise each run the product again.
-        wanted = [
-            each
-            for each in self.earlier()
-            if each is self or (each.is_narrow and each.tensor() is not None and each.value is None)
-        ]
-        with torch.set_grad_enabled(any(each.modes.with_grad for each in wanted)):
-            made = self.sites[0].splitter.joined(self, [each.rows for each in wanted])
-            for each, tensor in zip(wanted, made, strict=True):
-                each._set(tensor.view(each.shape))
-
-    def _set(self, value: torch.Tensor) -> None:
-        self.value, self.version, self.call = value, version_of(value), (None, (), {})
-        for hook in self.hooks if value.requires_grad else ():
-            value.register_hook(hook)
-
-
-def _pendings_in(items: Any) -> list[Pending]:
-    return [item for item in items if isinstance(item, Pending)]
+# Their hooks only want to know that backward has begun.
+_ENGINES = ("torch.distributed", "deepspeed")
+_SMALL_BYTES = 2**12
+_NOT_ROW_WISE: Any = object()
 
 
 class Deferred(torch.Tensor):  # type: ignore[misc]
-    """To Python and to autograd it is the tensor itself."""
-
     pending: Pending
     own_node: Any
 
     @staticmethod
     def of(pending: Pending) -> Deferred:
-        leaves = [
-            part.tensor for part in in_order([pending.rows]) if isinstance(part, Leaf) and part.tensor.requires_grad
-        ]
-        is_differentiable = pending.dtype.is_floating_point and _needs_gradient(pending.rows)
+        is_differentiable = pending.dtype.is_floating_point and pending.needs_gradient
         with compat.overrides_off(), torch.set_grad_enabled(is_differentiable):
+            leaves = [leaf.tensor for leaf in pending.leaves() if leaf.tensor.requires_grad]
             tensor: Deferred = _Attach.apply(pending, *leaves)
             tensor.pending, tensor.own_node = pending, tensor.grad_fn
         pending.tensor = weakref.ref(tensor)
-        pending.sites[0].splitter.pending.add(pending)
+        pending.suspect_shared_operands()
+        pending.sites[0].evaluator.note(pending)
         return tensor
 
     @classmethod
     @compat.untraced
     def __torch_function__(cls, function: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
-        from .row_ops import NOT_ROW_WISE, defer
-
         kwargs, name = kwargs or {}, name_of(function)
         deferred = [tensor for tensor in tensors_in((*args, *kwargs.values())) if isinstance(tensor, Deferred)]
         with compat.subclass_overrides_off():
-            is_rewired = not all(map(_is_as_made, deferred))
+            if name == "grad_fn" and _is_users_own(sys._getframe(1), deferred[0]):
+                return _FutureNode(deferred[0])
             is_made = all(tensor.pending.is_made for tensor in deferred)
-            if is_rewired or not deferred or (name in _METADATA and not is_made):
+            if not deferred or not all(map(_is_as_made, deferred)) or (name in _METADATA and not is_made):
                 return function(*args, **kwargs)
-        if not is_made:
-            if name in _WANTS_ITS_GRADIENT and (handle := _watch_gradient(deferred[0].pending, name, args)):
-                return handle
-            args, kwargs = _made(args, kwargs, only_if=lambda pending: pending.is_made)
-            if (result := defer(function, name, args, kwargs)) is not NOT_ROW_WISE:
-                return result
-        args, kwargs = _made(args, kwargs)
-        return function(*args, **kwargs)
+        if name in _WANTS_ITS_GRADIENT and (handle := _hook_for_engine(deferred[0].pending, args)):
+            return handle
+        _refuse_a_lost_gradient(name, args, kwargs)
+        if not is_made and (result := _row_wise(function, name, args, kwargs)) is not _NOT_ROW_WISE:
+            return result
+        pendings = [tensor.pending for tensor in deferred]
+        for pending in sorted(pendings, key=lambda each: each.serial):
+            pending.make()
+        args, kwargs = whole((args, kwargs))
+        result = function(*args, **kwargs)
+        # An op in place returns the very tensor that it was given.
+        return next((tensor for tensor in deferred if tensor.pending.value is result), result)
 
     @classmethod
     @compat.untraced
     def __torch_dispatch__(cls, op: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
-        """For C++ code that was handed one. The value is made outside autograd here, so it is not kept."""
+        """For C++ code that was handed one. Its gradient comes back through `_Attach`."""
 
         def contents(tensor: Deferred) -> torch.Tensor:
-            pending = tensor.pending
-            if pending.value is not None:
-                return pending.value
-            with torch.no_grad():
-                return _arranged(pending, pending.sites[0].splitter.joined(pending, [pending.rows])[0])
+            with compat.autograd_on():
+                return tensor.pending.make().detach()
 
         args, kwargs = mapped((args, kwargs or {}), Deferred, contents)
         return op(*args, **kwargs)
+
+
+def _is_users_own(caller: Any, tensor: Deferred) -> bool:
+    """Whether it is the user's code that asks for the node of a tensor which has not been made."""
+    while caller.f_code.co_name == "__torch_function__":  # a mode's
+        caller = caller.f_back
+    is_ours = caller.f_globals.get("__name__", "").startswith(("torch.", __package__.rpartition(".eager")[0]))
+    return not (is_ours or tensor.pending.is_made or tensor.own_node is None) and _is_as_made(tensor)
+
+
+class _FutureNode:
+    """Asking only whether there is a node makes nothing whole. Any use of it does."""
+
+    def __init__(self, tensor: Deferred) -> None:
+        self._tensor = tensor
+
+    def __getattr__(self, name: str) -> Any:
+        if name.startswith("register"):
+            _refuse_a_lost_gradient("register_hook", (self._tensor,), {})
+        return getattr(self._tensor.pending.make().grad_fn, name)
+
+    def __repr__(self) -> str:
+        return repr(self._tensor.pending.make().grad_fn)
 
 
 def whole(arguments: Any) -> Any:
@@ -219,13 +115,71 @@ def whole(arguments: Any) -> Any:
     return mapped(arguments, Deferred, lambda tensor: tensor.pending.make() if _is_as_made(tensor) else tensor)
 
 
-def name_of(function: Any) -> str:
-    name = getattr(function, "__name__", "")
-    return str(getattr(function.__self__, "__name__", name) if name == "__get__" else name)
+def _row_wise(function: Any, name: str, args: Any, kwargs: Any) -> Any:
+    if (rule := rule_for(name)) is None or "out" in kwargs:
+        return _NOT_ROW_WISE
+
+    def operand(tensor: torch.Tensor) -> Any:
+        if isinstance(tensor, Deferred) and not tensor.pending.is_made:
+            return tensor.pending
+        return fixed(tensor.pending.make() if isinstance(tensor, Deferred) else tensor, _SMALL_BYTES, saves_operands)
+
+    made_first = mapped((args, kwargs), Deferred, lambda each: each.pending.make() if each.pending.is_made else each)
+    try:
+        with compat.suspended(compat.top_function_mode(TapingMode)), compat.subclass_overrides_off():
+            with_grad = torch.is_grad_enabled() and any(each.requires_grad for each in tensors_in(made_first[0]))
+            saves_operands = with_grad and name not in _SAVE_NO_OPERAND
+            operands, named = mapped(made_first, torch.Tensor, operand)
+            result = rule(Use(function, name, tuple(operands), named))
+    except torch.OutOfMemoryError:
+        raise
+    except (Unsplittable, AttributeError, IndexError, RuntimeError, TypeError, ValueError):
+        # A rule knows only the usual forms of its call. Any other runs on the whole tensor, and fails there if it must.
+        return _NOT_ROW_WISE
+    if isinstance(result, Narrow):
+        return _evaluated(result)
+    if isinstance(result, Pending) and (tensor := result.tensor()) is not None and tensor.pending is not result:
+        return _changed_in_place(tensor, result)
+    return mapped(result, Pending, _tensor_for)
 
 
-def _made(args: Any, kwargs: Any, only_if: Callable[[Pending], bool] = lambda _: True) -> Any:
-    return mapped((args, kwargs), Deferred, lambda tensor: tensor.pending.make() if only_if(tensor.pending) else tensor)
+def _tensor_for(pending: Pending) -> torch.Tensor:
+    return Deferred.of(pending) if (tensor := pending.tensor()) is None else tensor
+
+
+def _changed_in_place(tensor: Deferred, pending: Pending) -> Deferred:
+    tensor.pending.tensor, tensor.pending = lambda: None, pending
+    pending.sites[0].evaluator.note(pending)
+    if tensor.own_node is not None:
+        tensor.own_node.pending = pending
+    return tensor
+
+
+def _evaluated(narrow: Narrow) -> Any:
+    source, is_summed = narrow.source, narrow.scale is not None
+    source.check()
+    evaluator = source.sites[0].evaluator
+    if (count := evaluator.count_for(source, narrow.rows, narrow.row_count, is_summed)) < 2:
+        return _NOT_ROW_WISE
+    if is_summed:
+        made = evaluator.summed(source, narrow.rows, narrow.row_count, count, narrow.scale)
+    else:
+        made = evaluator.joined(source, narrow.rows, narrow.row_count, count)
+    if with_gradient := [tensor for tensor in tensors_in([made]) if tensor.requires_grad]:
+        witness, earlier = Witness(source.sites[0].path), source.earlier()
+        for tensor in with_gradient:
+            tensor.register_hook(witness)
+        if is_summed:
+            evaluator.guard(witness, narrow.rows)
+            for storage in shared_with_numpy(narrow.rows):
+                witness.watch_if_saved(narrow.rows, storage, "through NumPy")
+        for pending in earlier:
+            kin = [each.rows for each in earlier if pending in (each, each.base)]
+            pending.witnesses.append((witness, narrow.rows, kin))
+            for tensor in with_gradient:
+                for hook in pending.hooks:
+                    tensor.register_hook(hook)
+    return narrow.finish(made)
 
 
 def _is_as_made(tensor: Deferred) -> bool:
@@ -234,37 +188,26 @@ def _is_as_made(tensor: Deferred) -> bool:
         return tensor.grad_fn is tensor.own_node
 
 
-def _needs_gradient(rows: Expression) -> bool:
-    needs: dict[Expression, bool] = {}
-    for part in in_order([rows]):
-        needs[part] = (
-            part.tensor.requires_grad
-            if isinstance(part, Leaf)
-            else part.modes.with_grad and any(map(needs.get, part.inputs))
-        )
-    return needs[rows]
-
-
-def _arranged(pending: Pending, by_rows: torch.Tensor) -> torch.Tensor:
-    if pending.is_transposed:
-        return by_rows.view(pending.shape[0], *pending.shape[2:], -1).movedim(-1, 1)
-    return by_rows.view(pending.shape)
-
-
-def _watch_gradient(pending: Pending, name: str, args: Any) -> Any:
-    hook: Any = args[1] if name == "register_hook" else None
+def _hook_for_engine(pending: Pending, args: Any) -> Any:
+    hook: Any = args[1] if len(args) > 1 else None
     owner = hook.func if isinstance(hook, partial) else hook
-    if getattr(owner, "__module__", "").startswith(
-        "torch.distributed"
-    ):  # FSDP only wants to know that backward has begun
-        pending.hooks.append(hook)
-        return torch.utils.hooks.RemovableHandle(_NO_HOOKS)
-    if pending.was_chunked:
-        raise PlannerError(
-            f"{name}: this tensor of {pending.sites[0].path or 'the model'} was computed in chunks, so its gradient "
-            "never exists whole. Ask before the loss is computed, or pass split=False to planner.torch.apply."
-        )
-    return None
+    if pending.is_made or not (getattr(owner, "__module__", None) or "").startswith(_ENGINES):
+        return None
+    pending.hooks.append(hook)
+    return torch.utils.hooks.RemovableHandle(_NO_HOOKS)
+
+
+def _refuse_a_lost_gradient(name: str, args: Any, kwargs: Any) -> None:
+    asked = args[:1] if name in _WANTS_ITS_GRADIENT else ()
+    if name in ("grad", "backward"):
+        asked = (*args[1:2] * (name == "grad"), kwargs.get("inputs"))
+    for tensor in tensors_in(asked):
+        if isinstance(tensor, Deferred) and tensor.pending.was_chunked:
+            raise PlannerError(
+                f"{name}: this tensor of {tensor.pending.sites[0].path or 'the model'} was computed in chunks, so its "
+                "gradient never exists whole. Call retain_grad() on it before the loss is computed, or pass "
+                "split=False to planner.torch.apply."
+            )
 
 
 class _Hooks(dict[int, Any]):
@@ -291,6 +234,6 @@ class _Attach(torch.autograd.Function):  # type: ignore[misc]
         if gradient is None:
             return (None,) * len(context.needs_input_grad)
         gradient = gradient.movedim(1, -1) if pending.is_transposed else gradient
-        by_rows = gradient.reshape(pending.row_count, -1) if pending.has_columns else gradient.flatten()
-        found = chunks.gradients_of(pending.rows, pending.row_count, pending.sites[0].count, by_rows)
+        count = pending.sites[0].count or 1
+        found = chunks.gradients_of(pending.rows, pending.row_count, count, gradient.reshape(pending.row_count, -1))
         return None, *(each for leaf, each in found if leaf.tensor.requires_grad)

@@ -15,22 +15,33 @@ from ... import compat
 
 @dataclass(frozen=True)
 class Modes:
-    """The grad mode and the autocast that a call was made under."""
+    """The grad mode, the autocast and the default dtype that a call was made under."""
 
     with_grad: bool
     device_type: str
     autocast: torch.dtype | None
+    default_dtype: torch.dtype
+    is_inference: bool
 
     @staticmethod
     def present(device: torch.device) -> Modes:
         is_on = torch.amp.is_autocast_available(device.type) and torch.is_autocast_enabled(device.type)
-        return Modes(torch.is_grad_enabled(), device.type, torch.get_autocast_dtype(device.type) if is_on else None)
+        autocast = torch.get_autocast_dtype(device.type) if is_on else None
+        return Modes(
+            torch.is_grad_enabled(), device.type, autocast, torch.get_default_dtype(), torch.is_inference_mode_enabled()
+        )
 
     @contextlib.contextmanager
     def restored(self, with_grad: bool = True) -> Iterator[None]:
         with contextlib.ExitStack() as stack:
+            present = Modes.present(torch.device(self.device_type))
+            if present.is_inference and not self.is_inference:
+                stack.enter_context(torch.inference_mode(False))
             stack.enter_context(torch.set_grad_enabled(self.with_grad and with_grad))
-            if Modes.present(torch.device(self.device_type)).autocast != self.autocast:
+            if present.default_dtype != self.default_dtype:
+                stack.callback(torch.set_default_dtype, present.default_dtype)
+                torch.set_default_dtype(self.default_dtype)
+            if present.autocast != self.autocast:
                 stack.enter_context(torch.autocast(self.device_type, self.autocast, enabled=self.autocast is not None))
             yield
 
@@ -40,11 +51,11 @@ class Leaf:
     tensor: torch.Tensor
 
     def __post_init__(self) -> None:
-        self.version = version_of(self.tensor)
+        self.version: int | None = version_of(self.tensor)  # None once it is a copy, which nobody else can write to
 
     @property
     def has_changed(self) -> bool:
-        return version_of(self.tensor) != self.version
+        return self.version is not None and version_of(self.tensor) != self.version
 
 
 @dataclass(eq=False)

@@ -1,16 +1,69 @@
-"""A linear layer on one chunk. Autograd would make a whole weight gradient for each chunk, and add in 16 bits."""
+"""Which calls are a linear layer, and that layer on one chunk.
+
+Autograd would make a whole weight gradient for each chunk, and add those in 16 bits.
+"""
 
 from __future__ import annotations
 
+import re
 from dataclasses import dataclass
+from functools import partial
 from typing import Any
 
 import torch
 from torch.nn import functional
 
 from ... import compat
+from ..device import RuntimeDevice
+from ..op_info import is_plain
+from .expression import Expression, Modes, RowOp, Weight
 
 _BLOCK_ELEMENTS = 2**22  # of a 16-bit gradient, widened at once
+
+
+def product_operands(name: str, args: Any, kwargs: Any) -> tuple[Any, Any, Any] | None:
+    """The input, the weight and the bias, if the call is such a product."""
+    if name == "linear":
+        given = dict(zip(("input", "weight", "bias"), args, strict=False)) | kwargs
+        x, weight, bias = given.get("input"), given.get("weight"), given.get("bias")
+    elif kwargs or len(args) != (3 if name in ("addmm", "einsum") else 2):
+        return None
+    elif name == "einsum":
+        (x, weight), bias = _einsum_operands(*args), None
+    else:
+        bias, x, weight = args if name == "addmm" else (None, *args)
+    if not all(isinstance(tensor, torch.Tensor) for tensor in (x, weight)) or not is_plain(weight) or weight.dim() != 2:
+        return None
+    columns, depth = weight.shape if name == "linear" else weight.shape[::-1]
+    is_usual = x.dim() >= 2 and x.shape[-1] == depth and x.is_floating_point() and weight.is_floating_point()
+    if (
+        not is_usual
+        or x.device != weight.device
+        or (bias is not None and not (is_plain(bias) and bias.shape == (columns,)))
+    ):
+        return None
+    return x, weight, bias
+
+
+def _einsum_operands(equation: Any, x: Any, weight: Any) -> tuple[Any, Any]:
+    """As `matmul` would take them, if the equation is such as "btd,vd->btv"."""
+    form = r"((?:\.\.\.)?\w*)(\w),(?:\2(\w)|(\w)\2)->\1(\w)"
+    found = re.fullmatch(form, equation.replace(" ", "")) if isinstance(equation, str) else None
+    if found is None or found[5] != (found[3] or found[4]) or getattr(weight, "ndim", 0) != 2:
+        return None, None
+    letters = found[1].lstrip(".") + found[2] + found[5]
+    return (x, weight if found[3] else weight.T) if len(set(letters)) == len(letters) else (None, None)
+
+
+def product(
+    x: Expression, dtype: torch.dtype, weight: Any, bias: Any, modes: Modes, device: RuntimeDevice
+) -> tuple[RowOp, torch.dtype] | None:
+    if modes.autocast is not None and torch.float64 not in (dtype, weight.dtype):
+        dtype = modes.autocast
+    elif any(tensor is not None and tensor.dtype != dtype for tensor in (weight, bias)):
+        return None
+    weights = [Weight(tensor, dtype) for tensor in (weight, bias) if tensor is not None]
+    return RowOp(partial(_linear, device), (x, *weights), modes), dtype
 
 
 class GradientSum:
@@ -51,8 +104,10 @@ class SharedWeight:
         return SharedWeight(cast, gate, gradient)
 
 
-def linear(x: torch.Tensor, weight: SharedWeight, bias: SharedWeight | None = None) -> torch.Tensor:
-    return _ChunkLinear.apply(x.to(weight.cast.dtype), weight.gate, bias and bias.gate, weight, bias)
+def _linear(
+    device: RuntimeDevice, x: torch.Tensor, weight: SharedWeight, bias: SharedWeight | None = None
+) -> torch.Tensor:
+    return _ChunkLinear.apply(x.to(weight.cast.dtype), weight.gate, bias and bias.gate, weight, bias, device)
 
 
 class _Gate(torch.autograd.Function):  # type: ignore[misc]
@@ -79,10 +134,16 @@ class _ChunkLinear(torch.autograd.Function):  # type: ignore[misc]
 
     @staticmethod
     def forward(
-        context: Any, x: Any, gate: Any, _bias_gate: Any, weight: SharedWeight, bias: SharedWeight | None
+        context: Any,
+        x: Any,
+        gate: Any,
+        _bias_gate: Any,
+        weight: SharedWeight,
+        bias: SharedWeight | None,
+        device: RuntimeDevice,
     ) -> Any:
         context.set_materialize_grads(False)
-        context.sums = weight.gradient, bias and bias.gradient
+        context.sums, context.device = (weight.gradient, bias and bias.gradient), device
         context.save_for_backward(None if gate is None else x, weight.cast if x.requires_grad else None, gate)
         with compat.autocast_off():
             return functional.linear(x, weight.cast, bias and bias.cast)
@@ -90,28 +151,24 @@ class _ChunkLinear(torch.autograd.Function):  # type: ignore[misc]
     @staticmethod
     def backward(context: Any, gradient: torch.Tensor | None) -> tuple[Any, ...]:
         if gradient is None:
-            return (None,) * 5
+            return (None,) * 6
         (x, cast, gate), (weight_sum, bias_sum) = context.saved_tensors, context.sums
         with compat.autocast_off():
             if torch.is_grad_enabled():  # a gradient of this gradient will be asked for
                 matrix = cast if gate is None else gate.to(gradient.dtype)
                 to_x = None if cast is None else gradient @ matrix
-                return to_x, weight_sum and gradient.T @ x, bias_sum and gradient.sum(0), None, None
+                return to_x, weight_sum and gradient.T @ x, bias_sum and gradient.sum(0), None, None, None
             if weight_sum is not None:
-                _add_product(weight_sum.total(), gradient.T, x)
+                _add_product(context.device, weight_sum.total(), gradient.T, x)
             if bias_sum is not None:
                 bias_sum.total().add_(gradient.sum(0, dtype=bias_sum.total().dtype))
-            return None if cast is None else gradient @ cast, None, None, None, None
+            return None if cast is None else gradient @ cast, None, None, None, None, None
 
 
-def _add_product(total: torch.Tensor, left: torch.Tensor, right: torch.Tensor) -> None:
+def _add_product(device: RuntimeDevice, total: torch.Tensor, left: torch.Tensor, right: torch.Tensor) -> None:
     if left.dtype == total.dtype:
         total.addmm_(left, right)
         return
     rows = max(1, _BLOCK_ELEMENTS // max(right.shape))
-    widened = None if total.is_cuda or total.is_meta else right.to(total.dtype)
     for block, part in zip(total.split(rows), left.split(rows), strict=True):
-        if widened is None:  # a GPU's 16-bit product is far quicker than its 32-bit one
-            block.add_(torch.mm(part, right, out_dtype=total.dtype) if total.is_cuda else part @ right)
-        else:
-            block.addmm_(part.to(total.dtype), widened)
+        device.add_product(block, part, right)

@@ -2,357 +2,379 @@
 
 from __future__ import annotations
 
-import contextlib
 import weakref
-from collections.abc import Callable, Iterable, Iterator, Sequence
+from collections.abc import Callable, Iterator
+from contextlib import AbstractContextManager, contextmanager
 from dataclasses import dataclass, field
 from math import prod
-from typing import Any, NamedTuple
+from typing import Any, Protocol
 
 import torch
 
-from ....support.errors import PlannerError
 from ... import compat
-from ..functions import FunctionCall, checksum
-from ..op_info import is_plain, tensors_in
-from ..recipes import Segment
-from ..step import Scope, Step
-from . import chunks, row_ops
-from .deferred import Deferred, Pending
-from .expression import Expression, Leaf, Modes, RowOp, Rows, Weight, evaluate, in_order, version_of
-from .products import SharedWeight
+from ..guards import Guards
+from ..meter import Meter
+from ..op_info import is_plain, mapped, tensors_in
+from ..record import without_numbers
+from ..room import Room
+from ..segments import Segments
+from ..taper import Taper
+from . import chunks, counts
+from .counts import Footprint
+from .deferred import Deferred
+from .expression import Expression, Modes, RowOp, Rows, Weight, in_order
+from .late_writes import Witness
+from .pending import Pending, Site, fixed
+from .products import product, product_operands
+from .row_ops import NARROW
 
-# Products of one width, inside the blocks or outside them, are split alike.
-Group = tuple[int, bool]
-MOST_CHUNKS = 64
-_FEWEST_ROWS = 4
+MOST_CHUNKS = 256
+WHOLE = 0  # in place of the rows in a chunk
+_MOST_FOR_LOWEST = 64
 _SMALLEST_BYTES, _SMALLEST_BYTES_FOR_LOWEST = 2**16, 2**20
 # A stretch holds about this many tensors of its width at once, in 32 bits: scores, their softmax and two gradients.
 _WIDE_TENSORS = 5
-_SMALLEST_CHUNK_BYTES = 2**19  # for the lowest peak: below it, calling the kernels takes longer than running them
-_SHARE_WORTH_A_CHUNK, _SHARE_WORTH_A_TIED_SUM = 0.05, 0.01
-_EXPOSING = frozenset(["numpy", "data_ptr", "__array__", "__dlpack__"])
+_SHARE_WORTH_A_TIED_SUM = 0.01
 
 
-class Footprint(NamedTuple):
-    """Of a stretch that is not split."""
+@dataclass(frozen=True)
+class SplitRules:
+    is_allowed: bool
+    gradient_bytes: int  # that backward has yet to make
+    margin_bytes: int = 0  # after a step whose chunks were too large
+    most_chunks_in_blocks: int = MOST_CHUNKS
+    on_whole: Callable[[str, int], None] = lambda path, size: None
 
-    forward_bytes: int
-    saved_bytes: int
-    backward_bytes: int
-    retained_bytes: int  # in a backward pass that frees nothing that was saved
+
+class Host(Protocol):
+    """The step, as its splitter sees it."""
+
+    meter: Meter
+    room: Room
+    taper: Taper
+    segments: Segments
+    depth: int
+    backward_id: int
+    with_grad: bool
+    is_closed: bool
+    has_finished_backward: bool
+
+    def resumed(self, given: tuple[int, ...]) -> AbstractContextManager[None]: ...
+
+    def aside(self) -> AbstractContextManager[counts.Gauge]: ...
 
 
 @dataclass
-class Stretch:
-    """One evaluation in chunks, for the step's record."""
+class _Stretch:
+    """One evaluation in chunks, as eager would have run it."""
 
-    group: Group
-    path: str
-    count: int
-    rows: int
     footprint: Footprint
-    chunk_bytes: int  # that each chunk moves, whatever its size
-    ops: int
-    is_summed: bool
+    unmade_bytes: int  # that eager would hold until its backward pass, and we do not
+    gradient_bytes: int
     tied_bytes: int
-    events: range = range(0)
-    nodes: range = range(0)
-    held_bytes: int = 0  # of its wide tensors that the user's code still had when backward began
-    sources: list[weakref.ref[Pending]] = field(default_factory=list)
 
 
-class Site:
-    def __init__(self, splitter: Splitter, group: Group, count: int, tensors: list[torch.Tensor]) -> None:
-        self.splitter, self.group, self.count, self.width = splitter, group, count, group[0]
-        self.path, self.device, self.tensors = splitter.step.scope.path, tensors[0].device, tensors
-        self.with_grad, self.tied_bytes = torch.is_grad_enabled(), splitter.tied_bytes(tensors[1])
-        self.checksums: list[torch.Tensor] = []
-        self.unit, self.has_copies = splitter.step.scope.unit, False  # of weights that FSDP has freed
-
-    def seal(self) -> None:
-        """It outlives the forward pass. A fused optimizer changes weights without counting a version."""
-        if not self.checksums and self.device.type != "meta":
-            self.checksums = [checksum(tensor.untyped_storage()) for tensor in self.tensors[1:]]
-
-    def check(self, has_changed: bool) -> None:
-        is_freed = any(not tensor.untyped_storage().nbytes() for tensor in self.tensors)
-        is_changed = is_freed or has_changed
-        if not is_changed and self.splitter.is_over:
-            with compat.modes_off():
-                pairs = zip(self.checksums, self.tensors[1:], strict=False)
-                is_changed = not all(
-                    torch.equal(before, checksum(tensor.untyped_storage())) for before, tensor in pairs
-                )
-        if is_changed:
-            raise PlannerError(
-                f"the result of {self.path or 'a linear layer'} was too large for the budget, so it was never made "
-                f"whole, and now its weights or its input have been {'freed' if is_freed else 'changed'}. Read it "
-                f"before {'backward' if is_freed else 'the optimizer steps'}, or pass split=False to "
-                "planner.torch.apply."
-            )
+@dataclass
+class _Log:
+    chunk_rows: dict[Any, int | None] = field(default_factory=dict)
+    counts: dict[str, int] = field(default_factory=dict)  # by path
+    widths: set[int] = field(default_factory=set)  # of the products that were deferred
+    has_choices: bool = False
+    could_split_finer: bool = False
 
 
-class Splitter(torch.overrides.TorchFunctionMode):  # type: ignore[misc]
-    """It also notices tensors whose address is taken. `counts` is None until a plan has chosen them."""
-
-    def __init__(self, step: Step, counts: dict[Group, int] | None, gradient_bytes: int, most_in_blocks: int) -> None:
-        super().__init__()
-        self.step, self.counts, self.gradient_bytes, self.most_in_blocks = step, counts, gradient_bytes, most_in_blocks
-        self.resume: Callable[[], contextlib.AbstractContextManager[Any]] = contextlib.nullcontext
-        self.on_whole: Callable[[str, int], None] = lambda path, size: None
-        self.pending: weakref.WeakSet[Pending] = weakref.WeakSet()
-        self.stretches: list[Stretch] = []
-        self.used: dict[Group, int] = {}
-        self.has_exposed = self.is_over = self.is_suspended = False
+class Splitter:
+    def __init__(self, host: Host, rules: SplitRules, guards: Guards) -> None:
+        self.host, self.rules, self.guards, self.log = host, rules, guards, _Log()
+        self.device, self._is_suspended = host.meter.device, False
         self._usual_widths: set[int] = set()
+        self._numbers: dict[Any, int] = {}  # of the wide products, and of the evaluations, since each module's start
         self._footprints: dict[Any, Footprint] = {}
+        self._stretches: list[_Stretch] = []
+        self._own: weakref.WeakSet[Pending] = weakref.WeakSet()
 
-    @compat.untraced
-    def __torch_function__(self, function: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
-        if not torch.compiler.is_compiling():
-            name = getattr(function, "__name__", "")
-            if name in row_ops.PRODUCTS:
-                if (deferred := self._defer(function, name, args, kwargs or {})) is not None:
-                    return deferred
-            elif name in _EXPOSING:
-                self.has_exposed = True
-                self.step.exposed(args[0])
-        return function(*args, **(kwargs or {}))
+    def note(self, pending: Pending) -> None:
+        self.guards.pendings.add(pending)
+        self._own.add(pending)
 
-    def _defer(self, function: Any, name: str, args: Any, kwargs: Any) -> Deferred | None:
-        if self.counts == {} or self.is_suspended or self.step.function is not None:
+    def guard(self, witness: Witness, summed: Expression) -> None:
+        self.guards.sums[witness] = weakref.ref(summed)
+
+    def _number(self, what: Any) -> int:
+        place = (what, *self.host.segments.key[1:3])
+        number = self._numbers[place] = self._numbers.get(place, -1) + 1
+        return number
+
+    # Deferring
+
+    def defer(self, function: Any, name: str, args: Any, kwargs: Any) -> Deferred | None:
+        if name == "linear" and len(args) > 1 and (shape := args[1].shape)[0] < NARROW * shape[-1]:
+            self._usual_widths.add(shape[0])  # an adapter that widens to this is no wider than the model
             return None
-        if (operands := row_ops.product_operands(name, args, kwargs)) is None:
+        if self._is_suspended or (operands := product_operands(name, args, kwargs)) is None:
             return None
         x, weight, bias = operands
         width, depth = weight.shape if name == "linear" else weight.shape[::-1]
-        if width < row_ops.NARROW * depth:
-            self._usual_widths.add(width)  # an adapter that widens to this is no wider than the model
-        if width in self._usual_widths or x.device != self.step.tracker.device:
+        if width < NARROW * depth:
+            self._usual_widths.add(width)
+        if width in self._usual_widths:
             return None
-        if isinstance(x, Deferred):
-            if not (x.pending.is_narrow or x.pending.is_made):
-                return None
-            x = x.pending.make()
-        hooks = compat.saved_tensor_hooks()  # someone else's checkpoint would run this again without us
-        if not is_plain(x) or (torch.is_grad_enabled() and not (hooks and hooks[0] == self.step.pack)):
+        host, rows = self.host, prod(x.shape[:-1])
+        key = host.segments.key.path, host.segments.key.call, (width, self._number(width))
+        if not self._is_worth_deferring(key, rows * width * max(4, x.itemsize), weight) or rows < counts.FEWEST_ROWS:
             return None
-        group, rows, modes = (width, self.step.scope.segment is not None), prod(x.shape[:-1]), Modes.present(x.device)
-        if rows < _FEWEST_ROWS or (count := self._count_for(group, rows * width * max(4, x.itemsize), weight)) < 2:
+        hooks = compat.saved_tensor_hooks()
+        if not is_plain(x) or x.device != host.room.tracker.device or (hooks and compat.is_checkpoint_hook(hooks[0])):
             return None
-        matrix = weight if name == "linear" else weight.T
-        if (made := row_ops.product(Rows(x.reshape(rows, depth)), x.dtype, matrix, bias, modes)) is None:
+        cells = (host.room.tracker.get(each.untyped_storage()) for each in (weight, bias) if each is not None)
+        if any(cell is not None and cell.has_stale_cast for cell in cells):
             return None
-        expression, dtype = made
-        expression.site = Site(self, group, count, [tensor for tensor in (x, weight, bias) if tensor is not None])
-        args = tuple(x if item is operands[0] else item for item in args)
-        return Deferred.of(Pending((function, args, kwargs), expression, (*x.shape[:-1], width), dtype, modes))
-
-    def tied_bytes(self, weight: torch.Tensor) -> int:
-        """Eager sums a tied weight's two gradients into a third. After a split, it adds one to the other."""
-        if not (self.step.is_guarded and torch.is_grad_enabled() and weight.requires_grad and is_plain(weight)):
-            return 0
-        cell = self.step.tracker.find(weight.untyped_storage()).cell
-        return weight.nbytes if cell is not None and cell.value.has_readers and cell.value.recipe is None else 0
-
-    def _count_for(self, group: Group, size: int, weight: torch.Tensor) -> int:
-        if self.counts is not None:
-            return self.counts.get(group, 1)
-        need_bytes, limit_bytes = _WIDE_TENSORS * size, self.step.limit_bytes
-        held_bytes = self.step.tracker.live_bytes + self.gradient_bytes
-        tied_bytes = self.tied_bytes(weight)
-        if limit_bytes is None:
-            is_wide = size >= _SMALLEST_BYTES_FOR_LOWEST and 4 * need_bytes >= held_bytes
-            if not is_wide and tied_bytes < max(_SMALLEST_BYTES, _SHARE_WORTH_A_TIED_SUM * held_bytes):
-                return 1
-        elif max(size, tied_bytes) < _SMALLEST_BYTES or held_bytes + max(need_bytes, 2 * tied_bytes) <= limit_bytes:
-            return 1
-        room_bytes = max(_SHARE_WORTH_A_CHUNK * held_bytes, ((limit_bytes or 0) - held_bytes) / 3, 1)
-        if limit_bytes is None:
-            room_bytes = max(room_bytes, _WIDE_TENSORS * _SMALLEST_CHUNK_BYTES)
-        count = min(
-            self.most_in_blocks if group[1] else MOST_CHUNKS, 2 ** max(1, int(need_bytes / room_bytes).bit_length())
+        site = Site(self, key, host.segments.path, x.device, width, host.segments.unit, torch.is_grad_enabled())
+        self.log.widths.add(width)
+        site.tied_bytes, modes = self._tied_bytes(weight), Modes.present(x.device)
+        saved = x if site.with_grad and weight.requires_grad else None
+        args, kwargs = mapped(
+            (args, kwargs), torch.Tensor, lambda each: fixed(each, host.room.small_bytes, each is saved)
         )
-        self.used[group] = max(count, self.used.get(group, 1))
-        return self.used[group]
+        x, weight, bias = product_operands(name, args, kwargs) or operands
+        made = product(
+            Rows(x.reshape(rows, depth)), x.dtype, weight if name == "linear" else weight.T, bias, modes, self.device
+        )
+        if made is None:
+            return None
+        made[0].site = site
+        return Deferred.of(Pending((function, args, kwargs), made[0], (*x.shape[:-1], width), made[1], modes))
 
-    def in_use(self) -> list[Pending]:
-        return [each for each in self.pending if each.tensor() is not None and not each.is_made]
+    def planned_rows(self, key: Any) -> int | None:
+        """In a chunk. WHOLE if the product is to be deferred and then made whole, and None if not even deferred."""
+        if (record := self.host.meter.record) is None:
+            return self.log.chunk_rows.get(key)
+        like_rows = record.like_chunk_rows.get((without_numbers(key[0]), key[2]))
+        return record.chunk_rows.get(key, like_rows)
 
-    def settle(self) -> None:
-        """At the end of a block, whose narrow products must not drift into the next."""
-        for pending in sorted(self.in_use(), key=lambda each: -len(each.earlier())):
-            if pending.is_narrow and pending.has_columns:
-                pending.make()
+    def _tied_bytes(self, weight: torch.Tensor) -> int:
+        """Eager sums a tied weight's two gradients into a third. After a split, it adds one to the other."""
+        if not (torch.is_grad_enabled() and weight.requires_grad):
+            return 0
+        cell = self.host.room.tracker.get(weight.untyped_storage())
+        return weight.nbytes if cell is not None and cell.uses() else 0
 
-    def before_resharding(self) -> None:
-        """FSDP is about to free this unit's weights. A head goes on with a copy, if that is smaller than its result."""
-        for pending in sorted(self.in_use(), key=lambda each: -len(each.earlier())):
-            if not (
-                sites := [site for site in pending.sites if site.unit == self.step.scope.unit and not site.has_copies]
-            ):
-                continue
-            leaves = [
-                part for part in in_order([pending.rows]) if isinstance(part, Leaf) and not isinstance(part, Rows)
-            ]
-            if pending.is_narrow or sum(leaf.tensor.nbytes for leaf in leaves) > pending.nbytes:
-                pending.make()
-                continue
-            for leaf in leaves:
-                leaf.tensor = leaf.tensor.clone()
-                leaf.version = version_of(leaf.tensor)
-            for site in sites:
-                site.tensors, site.has_copies = site.tensors[:1], True
+    def _has_room_for_tied_sum(self, tied_bytes: int) -> bool:
+        meter = self.host.meter
+        at_end_bytes = meter.start_bytes + self.rules.gradient_bytes + 2 * tied_bytes
+        if meter.limit_bytes is None:
+            return tied_bytes < max(_SMALLEST_BYTES, _SHARE_WORTH_A_TIED_SUM * at_end_bytes)
+        return tied_bytes < _SMALLEST_BYTES or 1.01 * at_end_bytes <= meter.limit_bytes
 
-    def seal(self) -> None:
-        for site in {site for pending in self.in_use() for site in pending.sites}:
-            site.seal()
+    def _is_worth_deferring(self, key: Any, size: int, weight: torch.Tensor) -> bool:
+        host = self.host
+        meter, limit_bytes, is_in_block = host.meter, host.meter.limit_bytes, host.taper.is_in_block
+        if meter.recording is None:
+            return self.planned_rows(key) is not None
+        self.log.has_choices |= size >= _SMALLEST_BYTES and not is_in_block
+        need_bytes, held_bytes = _WIDE_TENSORS * size, host.room.tracker.live_bytes + self.rules.gradient_bytes
+        if limit_bytes is None:
+            is_worth_it = size >= _SMALLEST_BYTES_FOR_LOWEST and 4 * need_bytes >= held_bytes
+        else:
+            # A block is split only if it has no room otherwise. A head is also split to make room for the blocks.
+            held_bytes += -host.segments.trained_bytes if is_in_block else host.room.dropped_bytes()
+            is_worth_it = size >= _SMALLEST_BYTES and held_bytes + need_bytes + self.rules.margin_bytes > limit_bytes
+        is_worth_it |= not self._has_room_for_tied_sum(self._tied_bytes(weight))
+        self.log.chunk_rows[key] = WHOLE if is_worth_it else None
+        return is_worth_it
 
-    def begin_backward(self) -> None:
-        self.is_over = True
-        for stretch in self.stretches:
-            stretch.held_bytes = sum(each.nbytes for each in _held(filter(None, (s() for s in stretch.sources))))
+    # Choosing a count
 
-    @contextlib.contextmanager
-    def making_whole(self) -> Iterator[None]:
-        was_suspended, self.is_suspended = self.is_suspended, True
+    def count_for(self, source: Pending, rows: Expression, row_count: int, is_summed: bool) -> int:
+        host, sites = self.host, source.sites
+        if host.meter.recording is not None and not host.is_closed and compat.backward_id() == host.backward_id:
+            count = self._best_count(source, rows, row_count, is_summed)
+        elif rows_each := min(filter(None, (site.evaluator.planned_rows(site.key) for site in sites)), default=0):
+            count = max(2, -(-row_count // rows_each))
+        else:  # the record's step made it whole, or never read it
+            count = _MOST_FOR_LOWEST if host.is_closed or host.has_finished_backward or not host.with_grad else 1
+        count = min(count, row_count)
+        for site in sites:
+            site.count = max(count, site.count or 0)
+            if count > 1:
+                site.evaluator.note_chunks(site, count, -(-row_count // count))
+        return count
+
+    def note_chunks(self, site: Site, count: int, rows_each: int) -> None:
+        """A teacher's step has ended by now, but its record shares this table."""
+        log = self.log
+        log.has_choices, log.counts[site.path] = True, max(count, log.counts.get(site.path, 0))
+        log.chunk_rows[site.key] = min(rows_each, log.chunk_rows.get(site.key) or rows_each)
+
+    def _best_count(self, source: Pending, rows: Expression, row_count: int, is_summed: bool) -> int:
+        host, parts, site = self.host, in_order([rows]), source.sites[0]
+        room, limit_bytes = host.room, host.meter.limit_bytes
+        is_in_block = bool(host.depth) and host.taper.is_in_block and not is_summed
+        footprint, live_bytes = self._footprint(source, rows, row_count, is_summed), room.tracker.live_bytes
+        most = min(row_count, self.rules.most_chunks_in_blocks if is_in_block else MOST_CHUNKS)
+        held_bytes = live_bytes + self.rules.gradient_bytes
+        lowest = counts.count_for_lowest(footprint, held_bytes, min(most, _MOST_FOR_LOWEST), limit_bytes is not None)
+        if limit_bytes is None:
+            return lowest
+
+        gradient_bytes, cast_bytes = counts.gradient_bytes(parts), counts.cast_bytes(parts)
+        summing_bytes = cast_bytes + counts.summed_gradient_bytes(parts, with_rows=True)
+        needs = {count: counts.need_in_chunks(footprint, count) for count in counts.powers_of_two(most)}
+        # The gradients of the layers after a block are there when its own backward pass runs.
+        later_bytes = max(0, self.rules.gradient_bytes - host.segments.trained_bytes - gradient_bytes) * is_in_block
+        floor_bytes = live_bytes - room.droppable_bytes(None, goes_deep=False) + later_bytes + self.rules.margin_bytes
+        room_bytes = limit_bytes - floor_bytes
+        # Chunks that autograd sees also leave gradients and results behind, which no footprint has.
+        caution = 1.2 if is_summed else 2
+        fitting = {
+            count: summing_bytes + need for count, need in needs.items() if summing_bytes + caution * need <= room_bytes
+        }
+        held_bytes = sum(each.nbytes for each in _held(source.earlier())) * (not is_in_block)
+        whole_bytes = max(
+            footprint.forward_bytes, held_bytes + max(footprint.backward_bytes, footprint.saved_bytes + gradient_bytes)
+        )
+        whole_bytes = cast_bytes + int(whole_bytes * (1 if is_in_block else 1.02))
+        if site.count is None and whole_bytes <= room_bytes and self._has_room_for_tied_sum(site.tied_bytes):
+            fitting[1] = whole_bytes
+        if not fitting:
+            return max(lowest, min((count for count in needs if summing_bytes + needs[count] <= room_bytes), default=0))
+        self.log.could_split_finer = True
+        eager_bytes, each_us = live_bytes + room.dropped_bytes(), counts.chunk_us(parts, room.costs.rates.bytes_per_s)
+
+        def time_us(count: int) -> float:
+            kept_bytes = footprint.saved_bytes * (count - 1) // count * (not is_summed)
+            short_bytes = eager_bytes + kept_bytes + fitting[count] - limit_bytes
+            return (count - 1) * each_us + (0.0 if is_in_block else room.cost_us(short_bytes))
+
+        return min(sorted(fitting), key=time_us)
+
+    def _footprint(self, source: Pending, rows: Expression, row_count: int, is_summed: bool) -> Footprint:
+        parts, held = in_order([rows]), _held(source.earlier())
+        kept = [each.rows for each in held if each.rows in parts]
+        key = (source.sites[0].width, row_count, len(parts), len(kept), is_summed, torch.is_grad_enabled())
+        if key not in self._footprints:
+            with self.host.aside() as gauge, self._suspended():
+                self._footprints[key] = counts.footprint_of(parts, [rows, *kept], row_count, is_summed, gauge)
+        footprint, other_bytes = self._footprints[key], sum(each.nbytes for each in held if each.rows not in parts)
+        return footprint._replace(forward_bytes=footprint.forward_bytes + other_bytes)
+
+    # Evaluating
+
+    @contextmanager
+    def _suspended(self) -> Iterator[None]:
+        outer, self._is_suspended = self._is_suspended, True
         try:
             yield
         finally:
-            self.is_suspended = was_suspended
+            self._is_suspended = outer
 
-    def joined(self, pending: Pending, results: Sequence[Expression]) -> list[Any]:
-        with self._evaluating(pending, results[0], is_summed=False) as (count, around):
-            made = chunks.joined(results, pending.row_count, count, around)
-        return [self._with_hooks(pending, each) for each in made]
+    @contextmanager
+    def making_whole(self, pending: Pending) -> Iterator[None]:
+        host = self.host
+        if not pending.is_made and any(site.count != 1 for site in pending.sites):
+            self.rules.on_whole(pending.sites[0].path, pending.nbytes)
+        for site in pending.sites if host.depth and host.taper.is_in_block else ():
+            if self.log.chunk_rows.get(site.key) == WHOLE:
+                self.log.chunk_rows[site.key] = None  # later steps need not defer it, and their passes stay the same
+        with host.resumed((pending.nbytes, pending.nbytes)), self._suspended():
+            yield
 
-    def summed(self, pending: Pending, scale: Any) -> torch.Tensor:
+    def joined(self, source: Pending, rows: Expression, row_count: int, count: int) -> Any:
+        with self._evaluating(source, rows, row_count, count, is_summed=False) as (before, done):
+            return done(chunks.joined(rows, row_count, count, before))
+
+    def summed(self, source: Pending, rows: Expression, row_count: int, count: int, scale: Any) -> torch.Tensor:
         # Made for a seed of one, float16 gradients would underflow before a loss scale could lift them.
-        if any(isinstance(part, Weight) and part.dtype is torch.float16 for part in in_order([pending.rows])):
-            rows = RowOp(
-                lambda chunk: chunk.view(len(chunk), -1).sum(1, dtype=torch.float32), (pending.rows,), pending.modes
-            )
-            return self.joined(pending, [rows])[0].sum() * scale
-        with self._evaluating(pending, pending.rows, is_summed=True) as (count, _):
-            total = chunks.summed(pending.rows, pending.row_count, count, scale)
-        return self._with_hooks(pending, total)
+        if any(isinstance(part, Weight) and part.dtype is torch.float16 for part in in_order([rows])):
+            sums = RowOp(lambda chunk: chunk.reshape(len(chunk), -1).sum(1, dtype=torch.float32), (rows,), source.modes)
+            return self.joined(source, sums, row_count, count).sum() * scale
+        with self._evaluating(source, rows, row_count, count, is_summed=True) as (before, done):
+            before(0)
+            total = chunks.summed(rows, row_count, count, scale, any(site.tied_bytes for site in source.sites))
+            before(count)
+            return done(total)
 
-    def _with_hooks(self, pending: Pending, made: Any) -> Any:
-        for tensor in [made] if isinstance(made, torch.Tensor) else made:
-            for hook in (hook for each in pending.earlier() for hook in each.hooks if tensor.requires_grad):
-                tensor.register_hook(hook)
+    @contextmanager
+    def _evaluating(
+        self, source: Pending, rows: Expression, row_count: int, count: int, is_summed: bool
+    ) -> Iterator[tuple[Callable[[int], None], Callable[[Any], Any]]]:
+        """Gives what to call before each chunk, and what to call with the result."""
+        host = self.host
+        given = (row_count, -(-row_count // count))
+        with host.resumed(given), self._suspended():
+            is_taped, kind = host.taper.tape is not None and not host.taper.inside, (is_summed, source.needs_gradient)
+            number = kind, self._number(kind)
+
+            def before(chunk: int) -> None:
+                with compat.overrides_off():
+                    if is_taped and chunk == count:
+                        host.segments.open_piece(given)
+                    elif is_taped:
+                        host.segments.open_chunk(("chunk", number, (chunk > 0) + (chunk == count - 1)), given)
+
+            stretch = self._describe(source, rows, row_count, is_summed) if is_taped and host.meter.recording else None
+            yield before, lambda made: self._follow(stretch, made)
+
+    # What eager would hold
+
+    def unmade_bytes(self) -> int:
+        held_bytes = sum(each.nbytes for each in _held(list(self._own)))
+        return held_bytes + sum(stretch.unmade_bytes for stretch in self._stretches)
+
+    def _describe(self, source: Pending, rows: Expression, row_count: int, is_summed: bool) -> _Stretch:
+        recording, parts = self.host.meter.recording, in_order([rows])
+        assert recording is not None
+        footprint = self._footprint(source, rows, row_count, is_summed)
+        own_bytes = sum(each.nbytes for each in _held(source.earlier()))
+        recording.note_eager_level(recording.eager_level().plus((0, footprint.forward_bytes - own_bytes)))
+        early_bytes = counts.summed_gradient_bytes(parts, with_rows=True)
+        unmade_bytes = footprint.saved_bytes - early_bytes if is_summed and torch.is_grad_enabled() else 0
+        return _Stretch(footprint, unmade_bytes, counts.gradient_bytes(parts), source.sites[0].tied_bytes)
+
+    def _follow(self, stretch: _Stretch | None, made: Any) -> Any:
+        results = [tensor for tensor in tensors_in([made]) if tensor.requires_grad]
+        if stretch is not None and results:
+            self._stretches.append(stretch)
+            reference = weakref.ref(self)
+            results[0].register_hook(lambda _: alive._before_backward(stretch) if (alive := reference()) else None)
         return made
 
-    @contextlib.contextmanager
-    def _evaluating(self, pending: Pending, result: Expression, is_summed: bool) -> Iterator[tuple[int, Any]]:
-        pending.check()
-        earlier, step = pending.earlier(), self.step
-        for each in earlier:
-            each.was_chunked = True
-        site = max(pending.sites, key=lambda site: site.count)
-        with self.resume(), self.making_whole():
-            stretch = None
-            if step.notes is not None and not step.is_closed and step.function is None and not step.is_paused:
-                stretch = self._describe(site, earlier, result, is_summed)
-            outer, first_event, first_node = step.scope, len(step.tracker.events), compat.next_sequence_nr()
-            name = ("split", outer.key, outer.splits)
-            outer.splits += 1
-
-            @contextlib.contextmanager
-            def around(number: int) -> Iterator[None]:
-                block = outer.segment and outer.segment.block
-                step.scope = Scope((name, number), site.path, Segment(block), outer.unit)
-                try:
-                    yield
-                finally:
-                    step.scope = outer
-
-            yield site.count, around
-            if stretch is not None:
-                stretch.events = range(first_event, len(step.tracker.events))
-                stretch.nodes = range(first_node, compat.next_sequence_nr())
-                self.stretches.append(stretch)
-
-    def _describe(self, site: Site, earlier: list[Pending], result: Expression, is_summed: bool) -> Stretch:
-        parts, rows = in_order([result]), earlier[0].row_count
-        held = _held(earlier)
-        kept = [each.rows for each in held if each.rows in parts]
-        key = (site.group, rows, len(parts), len(kept), is_summed, torch.is_grad_enabled())
-        if key not in self._footprints:
-            self._footprints[key] = self._footprint(parts, [result, *kept], rows, is_summed)
-        footprint, other_bytes = self._footprints[key], sum(each.nbytes for each in held if each.rows not in parts)
-        footprint = footprint._replace(forward_bytes=footprint.forward_bytes + other_bytes)
-        # A chunk reads each weight for two products, and reads and writes the sum of its gradient.
-        weights = [part.tensor for part in parts if isinstance(part, Weight)]
-        chunk_bytes = sum(2 * weight.nbytes + 8 * weight.numel() * weight.requires_grad for weight in weights)
-        ops = sum(isinstance(part, RowOp) for part in parts)
-        sources = [weakref.ref(each) for each in earlier]
-        return Stretch(
-            site.group,
-            site.path,
-            site.count,
-            rows,
-            footprint,
-            chunk_bytes,
-            ops,
-            is_summed,
-            site.tied_bytes,
-            sources=sources,
+    def _before_backward(self, stretch: _Stretch) -> None:
+        if (recording := self.host.meter.recording) is None or self.host.is_closed:
+            return
+        size, keeps_graph = stretch.footprint, compat.backward_keeps_graph()
+        # Eager makes the weights' gradients last, when little is left of the wide tensors.
+        level = recording.eager_level()
+        recording.note_eager_level(
+            level.plus((0, (size.retained_bytes if keeps_graph else size.backward_bytes) - size.saved_bytes))
         )
+        recording.note_eager_level(level.plus((stretch.gradient_bytes, 0)))
+        stretch.unmade_bytes *= keeps_graph
 
-    def _footprint(self, parts: list[Expression], results: list[Expression], rows: int, is_summed: bool) -> Footprint:
-        """Measured on the first few rows. The weights get no gradient here, so all of it grows with the rows.
+    def end_backward(self) -> None:
+        tied_bytes = max((stretch.tied_bytes for stretch in self._stretches), default=0)
+        if tied_bytes and (recording := self.host.meter.recording) is not None:
+            recording.note_eager_level(recording.eager_level().plus((2 * tied_bytes, 0)))
 
-        All results but the first are only held by the user's code meanwhile.
-        """
-        step, tracker, few = self.step, self.step.tracker, min(rows, _FEWEST_ROWS)
-        given: dict[Any, Any] = {}
-        step.function = watch = FunctionCall(step, "", [])
-        try:
-            for leaf in (part for part in parts if isinstance(part, Leaf)):
-                tensor = leaf.tensor.detach()
-                if isinstance(leaf, Rows):
-                    given[leaf] = chunks.rows_of(leaf, tensor, 0, few).requires_grad_(
-                        tensor.is_floating_point() and leaf.tensor.requires_grad
-                    )
-                elif isinstance(leaf, Weight):  # with a gate, its product saves the input, as eager's would
-                    gate = tensor.detach().requires_grad_() if leaf.tensor.requires_grad else None
-                    given[leaf] = SharedWeight(tensor.to(leaf.dtype), gate)
-                else:
-                    given[leaf] = tensor
-            for part in parts:
-                if isinstance(part, RowOp) and part.site:
-                    given[part.inputs[0]].requires_grad_(part.modes.with_grad)
-            tracker.find_all(leaf.tensor for leaf in parts if isinstance(leaf, Leaf))
-            held = list(given.values())
-            watch.peak_bytes = start_bytes = tracker.live_bytes
-            with chunks.unhooked():
-                made = evaluate(parts, results, given, torch.is_grad_enabled())[0]
-            given.clear()
-            made = made if isinstance(made, torch.Tensor) else made[0]
-            # The record has the result and its gradient, whole, unless they are summed away.
-            result_bytes: int = made.nbytes * (not is_summed)
-            forward_bytes, saved_bytes = watch.peak_bytes, tracker.live_bytes - result_bytes
+    # FSDP
 
-            def backward_bytes(keeps_graph: bool) -> int:
-                if not made.requires_grad:
-                    return saved_bytes
-                watch.peak_bytes = tracker.live_bytes
-                compat.run_engine((made,), (torch.ones_like(made),), keeps_graph)
-                for tensor in tensors_in(held):
-                    tensor.grad = None
-                return watch.peak_bytes - 2 * result_bytes
-
-            retained_bytes = backward_bytes(keeps_graph=True)
-            sizes = forward_bytes, saved_bytes, backward_bytes(keeps_graph=False), retained_bytes
-        finally:
-            step.function = None
-        return Footprint(*(max(0, size - start_bytes) * rows // few for size in sizes))
+    def before_resharding(self) -> None:
+        """FSDP is about to free this unit's weights. A head goes on with a copy, if that is smaller than its result."""
+        for pending in sorted((each for each in self._own if each.is_in_use), key=lambda each: -each.serial):
+            if pending.is_made or not any(site.unit == self.host.segments.unit for site in pending.sites):
+                continue
+            with compat.overrides_off():
+                leaves = [leaf for leaf in pending.leaves() if not isinstance(leaf, Rows) and leaf.version is not None]
+                storages = {id(storage := leaf.tensor.untyped_storage()): storage for leaf in leaves}.values()
+            if sum(storage.nbytes() for storage in storages) > pending.nbytes:
+                pending.make()
+                continue
+            for storage in storages:
+                copy = storage.clone()
+                self.host.room.tracker.find(copy)
+                pending.copy_operands(storage, lambda copy=copy: copy)  # type: ignore[misc]
 
 
-def _held(pendings: Iterable[Pending]) -> set[Pending]:
+def _held(pendings: list[Pending]) -> set[Pending]:
     """The wide tensors that the user's code still has, and that eager would have made."""
-    return {
-        each.base or each for each in pendings if each.tensor() is not None and not each.is_narrow and not each.is_made
-    }
+    return {each.base or each for each in pendings if each.tensor() is not None and not each.is_made}

@@ -1,6 +1,6 @@
 """What an op reads besides its operands, so that a rerun in backward can find it as forward did.
 
-The default device and the choice of attention kernel are not here: tracing writes both into the graph.
+The default device is not here: both runtimes write it into the call.
 """
 
 from __future__ import annotations
@@ -15,6 +15,8 @@ from typing import Any, NamedTuple
 
 import torch
 import torch.utils.deterministic
+
+from . import compat
 
 
 class _Setting(NamedTuple):
@@ -47,8 +49,9 @@ def _reduction(name: str) -> _Setting:
     return _Setting(partial(attrgetter(name, f"{name}_split_k"), matmul), partial(setattr, matmul, name))
 
 
-def _autocast(device_type: str) -> _Setting:
-    return _Setting(partial(torch.is_autocast_enabled, device_type), partial(torch.set_autocast_enabled, device_type))
+def _autocast(device_type: str) -> Iterator[_Setting]:
+    yield _Setting(partial(torch.is_autocast_enabled, device_type), partial(torch.set_autocast_enabled, device_type))
+    yield _Setting(partial(torch.get_autocast_dtype, device_type), partial(torch.set_autocast_dtype, device_type))
 
 
 def _uses_nnpack() -> bool:
@@ -62,7 +65,8 @@ _OPS_WITH_A_PRECISION = ("cuda.matmul", "cudnn.conv", "cudnn.rnn", "mkldnn.matmu
 # A switch stands before those that it overwrites, or that inherit from it.
 _SETTINGS = (
     _Setting(torch.get_default_dtype, torch.set_default_dtype),
-    *map(_autocast, ("cpu", "cuda", "xpu", "mps")),
+    *(setting for device_type in ("cpu", "cuda", "xpu", "mps") for setting in _autocast(device_type)),
+    *(_Setting(*switch) for switch in compat.ATTENTION_SWITCHES),
     _unless_mixed(_Setting(torch.get_float32_matmul_precision, torch.set_float32_matmul_precision)),
     _unless_mixed(_attribute("backends.cudnn.allow_tf32")),
     _attribute("backends.fp32_precision"),
@@ -93,7 +97,7 @@ class GlobalSettings:
 
     @staticmethod
     def now() -> GlobalSettings:
-        return GlobalSettings(tuple(setting.read() for setting in _SETTINGS))
+        return GlobalSettings(tuple([read() for read, _ in _SETTINGS]))
 
     @contextlib.contextmanager
     def restored(self) -> Iterator[None]:

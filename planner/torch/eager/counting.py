@@ -1,0 +1,68 @@
+"""Follows a step that runs as plain eager, and says if it is outgrowing its record.
+
+A card's allocator is asked before each block. A CPU's tells nothing, so there the saved tensors' sizes are summed.
+"""
+
+from __future__ import annotations
+
+import weakref
+
+import torch
+
+from .. import compat
+from .meter import Meter
+from .record import PassKey, PassNote, Record, scale_between
+from .tape import Handle
+
+_LEAST_EVIDENCE = 0.02  # of all that the record's step saved
+
+
+class Counting:
+    def __init__(self, meter: Meter, record: Record) -> None:
+        self.meter, self.record = meter, record
+        self.scale = 0.0  # of the step over its record, by all that has been seen
+        self.packed_bytes = 0
+        self._handles: list[weakref.ref[Handle]] = []
+        self._least_bytes = 1 + _LEAST_EVIDENCE * max(level.scaled for level in record.eager_peak)
+
+    @compat.untraced
+    def pack(self, tensor: torch.Tensor) -> Handle:
+        try:  # noqa: SIM105, since `suppress` would cost as much as all the rest
+            self.packed_bytes += tensor.nbytes
+        except RuntimeError:  # it is sparse
+            pass
+        if tensor.is_leaf:
+            return Handle(tensor, tensor._version, 0)
+        self._handles.append(weakref.ref(handle := Handle(tensor.detach(), tensor._version, id(tensor))))
+        return handle
+
+    def handles(self) -> list[Handle]:
+        return [handle for reference in self._handles if (handle := reference()) is not None]
+
+    @property
+    def peak_bytes(self) -> int:
+        """Of the whole step, if it goes on like this."""
+        return self.record.eager_peak.at(self.scale) + self.meter.shift_bytes
+
+    def held_bytes(self, note: PassNote | None) -> int:
+        """By autograd, for the passes before this one."""
+        return self.packed_bytes if note is None else int(self.scale * note.eager_start.scaled)
+
+    def fits(self, key: PassKey, given: tuple[int, ...]) -> bool:
+        """Before a pass."""
+        if (note := self.record.exact_note_for(key)) is None:
+            return False
+        meter, growth = self.meter, scale_between(given, note.given)
+        if meter.device.has_allocator:
+            meter.note_peak(level := meter.level(), "")
+            held_bytes, expected_bytes = (
+                level - self.meter.shift_bytes - note.eager_start.fixed,
+                note.eager_start.scaled,
+            )
+        else:
+            held_bytes, expected_bytes = self.packed_bytes - note.packed.fixed, note.packed.scaled
+        if expected_bytes >= self._least_bytes:
+            self.scale = max(held_bytes / expected_bytes, growth if key.phase == "forward" else 0.0)
+        else:  # attention may grow with the square of the length
+            self.scale = max(growth, growth * growth, (held_bytes - expected_bytes) / self._least_bytes)
+        return meter.limit_bytes is None or self.peak_bytes <= meter.limit_bytes

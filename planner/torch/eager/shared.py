@@ -1,0 +1,28 @@
+"""What the steps of one runtime on one device have in common."""
+
+from __future__ import annotations
+
+from collections import deque
+from typing import Any
+
+from .costs import Costs
+from .device import RuntimeDevice
+from .guards import Guards
+from .op_calls import OpCall
+from .patterns import Patterns
+from .restoring import Unpacker
+from .room import Room
+from .tracker import Tracker
+
+MOST_CALLS = 1024  # with no backward pass
+
+
+class Shared:
+    def __init__(self, device: RuntimeDevice, patterns: Patterns) -> None:
+        self.device = device
+        self.room = Room(Tracker(device.torch_device), Costs(device.rates()), patterns)
+        self.unpacker, self.guards = Unpacker(self.room), Guards(self.room)
+        self.op_calls: dict[Any, OpCall] = {}
+        self.weight_shapes: frozenset[tuple[int, ...]] = frozenset()
+        # The sequence numbers of the autograd nodes that each call of the model has made. Some are of earlier steps.
+        self.calls: deque[range] = deque(maxlen=MOST_CALLS)

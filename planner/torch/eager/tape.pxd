@@ -1,0 +1,32 @@
+# The C types of tape.py.
+cimport cython
+
+from .tracker cimport Cell, Tracker
+
+
+@cython.final
+cdef class Handle:
+    cdef public object tensor, layout
+    cdef public Tape tape
+    cdef public long long value, version, given_id
+    cdef public bint is_lent
+    cdef object __weakref__
+
+
+@cython.final
+cdef class Tape:
+    cdef public Tracker tracker
+    cdef public object segment, template, key, path, stream, reference, measures, rungs, share_bytes, backup
+    cdef public long long rank, unit, run, made_bytes, largest_bytes, root_bytes, weight_bytes, dropped_bytes
+    cdef public list calls, flows, packs, sizes, free, trained, outsiders, dropped
+    cdef public dict draws, held, versions, saved, origins, suspects, dropped_roots, takers
+    cdef object __weakref__
+    cpdef hold(self, value, tensor)
+    cpdef list handles(self, value)
+    @cython.locals(handle=Handle, first=Handle, handles=list)
+    cpdef bint drop(self, value, bint is_shared) except -1
+    cpdef bint is_stale(self, value) except -1
+    @cython.locals(handle=Handle)
+    cpdef fill(self, value, tensor, bint is_lent)
+    @cython.locals(handle=Handle, missing=list)
+    cpdef list missing(self)
