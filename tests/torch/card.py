@@ -126,8 +126,9 @@ class Card(compat.DispatchMode):
             if self.capability < (8, 0):
                 raise RuntimeError("CUDA error: CUBLAS_STATUS_NOT_SUPPORTED")
             return args[0].to(args[2]) @ args[1].to(args[2])
-        is_one_number = not any(isinstance(item, torch.Tensor) for item in args) and [] in args
-        if torch.Tag.nondeterministic_seeded not in op.tags or is_one_number:
+        if torch.Tag.nondeterministic_seeded not in op.tags:
+            return op(*args, **kwargs)
+        if not any(isinstance(item, torch.Tensor) for item in args) and [] in args:  # one number
             return op(*args, **kwargs)
         with self._lock:
             host = torch.get_rng_state()

@@ -21,7 +21,7 @@ class Counting:
     def __init__(self, meter: Meter, record: Record) -> None:
         self.meter, self.record = meter, record
         self.scale = 0.0  # of the step over its record, by all that has been seen
-        self.packed_bytes = 0
+        self.packed_bytes, self._hidden_bytes = 0, meter.known_hidden_bytes
         self._handles: list[weakref.ref[Handle]] = []
         self._least_bytes = 1 + _LEAST_EVIDENCE * max(level.scaled for level in record.eager_peak)
 
@@ -38,6 +38,11 @@ class Counting:
 
     def handles(self) -> list[Handle]:
         return [handle for reference in self._handles if (handle := reference()) is not None]
+
+    def show_saved(self) -> None:
+        """To the tracker, now that the record no longer speaks for them."""
+        self.meter.tracker.find_all(handle.tensor for handle in self.handles() if handle.tensor is not None)
+        self.meter.known_hidden_bytes = self._hidden_bytes
 
     @property
     def peak_bytes(self) -> int:

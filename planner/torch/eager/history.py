@@ -72,6 +72,11 @@ class History:
         has_other_room = abs(room_bytes - before) > _WORTH_NEW_SPLITS * abs(before)
         return Event.UNKNOWN if has_other_room and record.has_choices else Event.TIGHT
 
+    def note_retry(self, record: Record) -> None:
+        """A step of this record's size is recorded again. If that one was over its limit, this one aims lower."""
+        if record.limit_bytes is not None and (excess_bytes := record.lowest.at(1) - record.limit_bytes) > 0:
+            self.retries, self.margin_bytes = self.retries + 1, self.margin_bytes + 2 * excess_bytes
+
     def may_do_better(self, record: Record, room_bytes: int) -> bool:
         """Whether no plan for this record fits, and yet another record, with other splits or cuts, might."""
         if (

@@ -7,8 +7,9 @@ from contextlib import contextmanager
 from dataclasses import dataclass, field
 from typing import Any
 
+from .. import compat
 from .op_calls import OpCall
-from .record import AFTER, BACKWARD, Level, PassKey, PassNote, Peak
+from .record import AFTER, BACKWARD, FORWARD, Level, PassKey, PassNote, Peak
 from .room import Room
 from .stock_blocks import is_called_by_stock_code
 from .structure import Flow
@@ -46,6 +47,8 @@ class Recording:
         self._block_frame: Any = None
         self._highest_bytes = self._held_bytes = 0  # of this pass: with all that has been dropped, and without
         self._call_ops: list[OpCall] = []
+        self._first_nodes: list[int] = []  # by note: the number that autograd would give next, as the pass began
+        self._held_by_pass: list[int] = []
         self._call_start_bytes = self._call_peak_bytes = 0
 
     def _level(self) -> Level:
@@ -70,6 +73,7 @@ class Recording:
         self.note = note = PassNote(key, given, unseen=self._unseen_level(), eager_start=self.eager_level())
         note.own_start = note.eager_start.plus((0, -self.unmade_bytes()))
         self.notes.append(note)
+        self._first_nodes.append(compat.next_sequence_nr())
         self._own, self._eager_levels, self._highest_bytes, self._held_bytes = own, [], 0, 0
         self.start_over()
         return note
@@ -98,6 +102,7 @@ class Recording:
             return
         self.sample(0, "")
         self.note = self._own = self._block_frame = None
+        self._held_by_pass.append(self._held_bytes)
         # If what it saved was never all at hand, only the gradients' own rise says what eager's would be.
         is_lent = note.key.turn[1:] == (True, False) and note.restored_bytes > 0
         is_whole = note.share_bytes is None and not is_lent
@@ -115,6 +120,18 @@ class Recording:
             # Nothing can be dropped while the user's loss runs, so room for its backward's start is made before it.
             self._after.levels += self._all.levels
             self.notes[-2].rise = self._after.peak()
+
+    def add_held_since(self, node: int, size: int) -> int:
+        """These bytes were there, uncounted, in each pass that began after this node. Gives the most that one held."""
+        most_bytes, more = 0, (0, size)
+        for number, note in enumerate(self.notes):
+            if self._first_nodes[number] > node and note.key.phase == FORWARD and note is not self.note:
+                note.unseen, note.floor_start = note.unseen.plus(more), note.floor_start.plus(more)
+                note.eager_start, note.own_start = note.eager_start.plus(more), note.own_start.plus(more)
+                note.eager_peak = note.eager_peak.above(Level(*more))
+                self._held_by_pass[number] += size
+                most_bytes = max(most_bytes, self._held_by_pass[number])
+        return most_bytes
 
     def note_eager_level(self, level: Level) -> None:
         self._eager_levels.append(level)

@@ -337,7 +337,14 @@ class Room:
     # What eager would hold, and what could still go
 
     def dropped_bytes(self) -> int:
-        return sum(tape.dropped_bytes for tape in self.tapes())
+        """A value that several tapes had saved counts once."""
+        total = 0
+        for tape in self.tapes():
+            total += tape.dropped_bytes
+            for value, takers in tape.takers.items():
+                count = sum(number in taker.dropped for reference, number in takers if (taker := reference()))
+                total -= tape.sizes[value] * max(0, count - 1)
+        return total
 
     def unsaved_bytes(self) -> int:
         """Of the sources that only we keep alive."""

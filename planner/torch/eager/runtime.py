@@ -24,7 +24,7 @@ from . import resident
 from .backups import Vectors
 from .blocks import Place
 from .history import History, Outlook
-from .inputs import inputs_of, tensors_behind
+from .inputs import Inputs, inputs_of, tensors_behind
 from .meter import Meter, Pass, place_of
 from .modes import Mode, next_mode
 from .patterns import Patterns
@@ -185,7 +185,8 @@ class Runtime:
 
     def before_swap(self, tensor: torch.Tensor, other: torch.Tensor) -> None:
         if self.shared is not None and not self.has_units:
-            self.state.is_stale |= isinstance(tensor, nn.Parameter)
+            if isinstance(tensor, nn.Parameter):
+                self.state.note_swap(other, self.shared.room.tracker)
             counting = None if self.open is None or tensor.is_leaf else self.open.step.counting
             self.shared.guards.before_swap(tensor, other, () if counting is None else counting.handles())
 
@@ -196,21 +197,8 @@ class Runtime:
     def _start(self, module: nn.Module, place: Place, args: Any, kwargs: Any) -> _Open:
         self.before_step()
         tensors, with_grad = tensors_behind((*args, *kwargs.values())), torch.is_grad_enabled()
-        shared = self._shared_for(tensors)
-        tracker, device = shared.room.tracker, shared.device
-        state_bytes, gradients = self.state.count(tracker), self.state.gradients() if with_grad else []
-        tracker.find_all(gradients, FIXED)
-        tracker.find_all(tensors)
-        tracker.hidden_bytes = (
-            device.allocated_bytes() - tracker.counted_bytes
-            if device.has_allocator
-            else self.state.bucket_bytes(tracker.device)
-        )
-        # NCCL and cuBLAS take their memory during the first step.
-        if self.request.budget is None and (
-            self.budget_bytes is None or (device.has_allocator and self.steps_by_mode.total() == 1)
-        ):
-            self.budget_bytes = device.available_bytes(tracker.live_bytes)
+        shared, gradients = self._shared_for(tensors), self.state.gradients() if with_grad else []
+        state_bytes = self._take_stock(shared, tensors, gradients)
         trained = sum([weight.requires_grad for weight in self.state.weights]) if with_grad else 0
         context = place.path, module.training, with_grad, compat.is_any_autocast_enabled(), trained, bool(gradients)
         inputs = inputs_of(context, tensors, kwargs)
@@ -218,37 +206,46 @@ class Runtime:
             del self.histories[next(iter(self.histories))]
         history = self.histories[inputs.kind]
         record = history.nearest(inputs)
+        self._review_budget(history, record if with_grad else None, inputs, state_bytes)
 
-        unjudged, self._unjudged = self._unjudged, None
-        for each in (unjudged and unjudged[1], record if with_grad else None):
-            if each is not None:
-                self._follow_record(each, state_bytes)
-        if unjudged is not None:
-            self._refuse_if_hopeless(*unjudged, state_bytes)
-        if (
-            with_grad
-            and record is not None
-            and inputs.elements >= record.inputs.elements
-            and inputs.growth_over(record.inputs) == 1
-        ):
-            self._refuse_if_hopeless(history, record, state_bytes)
-
-        outlook = Outlook(inputs, state_bytes, tracker.live_bytes, self._limit_bytes())
+        outlook = Outlook(inputs, state_bytes, shared.room.tracker.live_bytes, self._limit_bytes())
         event = history.forecast(record, outlook, self.request.wants_lowest, not self.patterns.forces_reruns)
         mode = next_mode(history.mode, event)
-        if mode is Mode.RECORDED and device.is_capturing():  # a recorded step reads results back
+        if mode is Mode.RECORDED and shared.device.is_capturing():  # a recorded step reads results back
             mode = Mode.CAREFUL
-        is_new_size = record is None or inputs.growth_over(record.inputs) > 1
-        if (
-            mode is Mode.RECORDED
-            and with_grad
-            and (self.request.wants_lowest or (self.request.is_share and is_new_size))
-        ):
-            outlook = outlook._replace(limit_bytes=None)  # it depends on what this step will show
-        elif mode is Mode.RECORDED and record is not None and not is_new_size and outlook.limit_bytes is not None:
-            if (excess_bytes := record.lowest.at(1) - (record.limit_bytes or 0)) > 0 and record.limit_bytes is not None:
-                history.retries, history.margin_bytes = history.retries + 1, history.margin_bytes + 2 * excess_bytes
+        if mode is Mode.RECORDED:
+            is_new_size = record is None or inputs.growth_over(record.inputs) > 1
+            if with_grad and (self.request.wants_lowest or (self.request.is_share and is_new_size)):
+                outlook = outlook._replace(limit_bytes=None)  # it depends on what this step will show
+            elif record is not None and not is_new_size and outlook.limit_bytes is not None:
+                history.note_retry(record)
         return _Open(self._new_step(shared, mode, record, history, outlook), history, outlook, threading.get_ident())
+
+    def _take_stock(self, shared: Shared, inputs: list[torch.Tensor], gradients: list[torch.Tensor]) -> int:
+        """Count what is held as a step begins. Gives the bytes of the weights and of the optimizers' state."""
+        tracker, device = shared.room.tracker, shared.device
+        state_bytes = self.state.count(tracker)
+        tracker.find_all(gradients, FIXED)
+        tracker.find_all(inputs)
+        if device.has_allocator:
+            tracker.hidden_bytes = device.allocated_bytes() - tracker.counted_bytes
+        else:
+            tracker.hidden_bytes = self.state.bucket_bytes(tracker.device)
+        # NCCL and cuBLAS take their memory during the first step.
+        is_second = device.has_allocator and self.steps_by_mode.total() == 1
+        if self.request.budget is None and (self.budget_bytes is None or is_second):
+            self.budget_bytes = device.available_bytes(tracker.live_bytes)
+        return state_bytes
+
+    def _review_budget(self, history: History, record: Record | None, inputs: Inputs, state_bytes: int) -> None:
+        """By the record that the last step left, and by the one that a training step is about to use."""
+        unjudged, self._unjudged = self._unjudged, None
+        for each in filter(None, (unjudged and unjudged[1], record)):
+            self._follow_record(each, state_bytes)
+        if unjudged is not None:
+            self._refuse_if_hopeless(*unjudged, state_bytes)
+        if record is not None and inputs.elements >= record.inputs.elements and inputs.growth_over(record.inputs) == 1:
+            self._refuse_if_hopeless(history, record, state_bytes)
 
     def _new_step(self, shared: Shared, mode: Mode, record: Record | None, history: History, outlook: Outlook) -> Step:
         room, aim_bytes, is_recorded = shared.room, outlook.limit_bytes, mode is Mode.RECORDED
@@ -476,7 +473,9 @@ class Runtime:
             recording.end()
         if step.watcher is not None:
             step.room.tracker.forget_unseen()
-        if step.has_graph and not step.has_finished_backward:
+        if step.is_broken or (step.has_graph and not step.has_finished_backward):
+            if step.counting is not None:  # its graph may live on
+                step.counting.show_saved()
             current.history.mode = step.meter.mode if step.meter.mode is Mode.CAREFUL else current.history.mode
             return
         current.history.mode = step.meter.mode

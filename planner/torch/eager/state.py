@@ -10,6 +10,7 @@ from typing import Any
 import torch
 from torch import nn
 
+from .. import compat
 from . import resident
 from .backups import Vectors
 from .tracker import FIXED, Tracker
@@ -33,9 +34,18 @@ class State:
         self._announced_needs = (0, 0)
 
     def read(self, models: Sequence[nn.Module]) -> None:
-        self.weights = list({id(each): each for model in models for each in model.parameters()}.values())
+        weights = list({id(each): each for model in models for each in model.parameters()}.values())
+        if self.weights and not all(isinstance(each, nn.Parameter) for each in weights):
+            return  # `functional_call` has lent it others
+        self.weights = weights
         self.buffers = list({id(each): each for model in models for each in model.buffers()}.values())
         self.is_stale = True
+
+    def note_swap(self, contents: torch.Tensor, tracker: Tracker) -> None:
+        """A weight is being given other `.data`."""
+        self.is_stale = True
+        with compat.overrides_off():
+            tracker.find_all([contents], FIXED)
 
     def count(self, tracker: Tracker) -> int:
         """Its bytes without the gradients, which the tracker then has too."""

@@ -62,6 +62,7 @@ class Step:
         self.backward: Backward | None = None
         self.backward_id = compat.backward_id()  # of the pass that the model is called from, if any
         self.has_graph = self.has_finished_backward = self.is_closed = False
+        self.is_broken = False  # a call of the model has raised, so the step shows only a part of one
         self.dropped_bytes = 0  # as the first backward pass began, if the step was meant to run as eager
         self._turns = self._parts = self._given_bytes = 0
         self._first_graph: list[weakref.ref[Any]] = []  # while any of these lives, so does the first call's graph
@@ -70,20 +71,21 @@ class Step:
     @property
     def is_over(self) -> bool:
         """Whether the next call of the model begins another step."""
-        if not self.with_grad or self.has_finished_backward or self._parts > MOST_CALLS:
+        if not self.with_grad or self.is_broken or self.has_finished_backward or self._parts > MOST_CALLS:
             return True
         return not any(part() for part in self._first_graph)
 
     # Calls of the model
 
     def call_model(self, module: Any, place: Place, call: Callable[..., Any], args: Any, kwargs: Any) -> Any:
-        first_node = self._begin_call(args, kwargs)
+        first_node, self.is_broken = self._begin_call(args, kwargs), not self.has_graph
         if self.counting is not None and self._goes_on_eagerly(place, args, kwargs):
             has_hooks = not self.shared.device.has_allocator and _may_hook()
             with saved_tensors_hooks(self.counting.pack, self.shared.unpacker) if has_hooks else _NOTHING:
                 result = call(*args, **kwargs)
         else:
             result = self._under_modes(module, place, call, args, kwargs)
+        self.is_broken = False
         self._returned(result, first_node)
         return result
 
@@ -287,13 +289,26 @@ class Step:
         self.after_part()
         return result
 
+    def _has_longer_loss(self, key: PassKey, outer_count: int) -> bool:
+        """Than its record had. Only on a CPU, where nothing else would tell."""
+        note = None if self.meter.record is None else self.meter.record.note_for(key)
+        return not self.shared.device.has_allocator and note is not None and note.outer_nodes < outer_count
+
+    def _find_saved_by(self, outer_nodes: list[Any]) -> None:
+        """On a CPU, only now do we learn what the user's code has held since between two calls of the model."""
+        tracker, recording = self.room.tracker, self.meter.recording
+        for node in outer_nodes:
+            before_bytes = tracker.counted_bytes
+            tracker.find_all(saved_tensors(node))
+            if (size := tracker.counted_bytes - before_bytes) and recording and not self.shared.device.has_allocator:
+                self.meter.note_peak(recording.add_held_since(compat.sequence_nr_of(node), size), "")
+
     def _needs_watching(self, outer_count: int) -> bool:
         """Whether the record cannot say what this backward pass holds. A CPU would not even tell us afterwards."""
         meter, device = self.meter, self.shared.device
         if meter.mode is Mode.CAREFUL:
             return not device.is_capturing()
-        note = meter.passes[-1].note if meter.mode is Mode.PLANNED else None
-        return not device.has_allocator and note is not None and note.outer_nodes < outer_count
+        return meter.mode is Mode.PLANNED and self._has_longer_loss(meter.passes[-1].key, outer_count)
 
     @contextmanager
     def _watching(self, roots: Sequence[Any], has_other_mode: bool) -> Iterator[None]:
@@ -326,15 +341,16 @@ class Step:
         self._turns += 1
         self.room.begin_backward()
         if self.counting is not None and meter.mode is Mode.EAGER:
-            if not self.counting.fits(key, self._result_sizes):
-                meter.surprise()
-            return
+            if self.counting.fits(key, self._result_sizes) and not self._has_longer_loss(key, len(outer_nodes)):
+                return
+            meter.surprise()
+            self.counting.show_saved()
         if self.counting is not None and self._turns == 1:
             self.counting.scale, self.dropped_bytes = (
                 self.segments.scale or self.counting.scale,
                 self.room.dropped_bytes(),
             )
-        self.room.tracker.find_all(tensor for node in outer_nodes for tensor in saved_tensors(node))
+        self._find_saved_by(outer_nodes)
         current = meter.begin(key, self._result_sizes)
         meter.prepare(current, 0)
         if current.note is not None and meter.recording is not None:

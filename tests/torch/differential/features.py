@@ -18,6 +18,7 @@ class Trait(Flag):
     LATE_READ = auto()  # the same, together with UNSEEN_UPDATE
     UNSEEN_UPDATE = auto()
     UNMEASURED = auto()  # it holds memory that no budget covers, such as a second model
+    HIDDEN = auto()  # its own hooks make copies, which only a card's allocator shows
     FIXED = auto()  # it is on in every step
     BRIEF = auto()  # it is on in some steps only
 
@@ -376,10 +377,14 @@ SETTINGS = {
         'setting(torch.set_float32_matmul_precision, "medium", torch.get_float32_matmul_precision())', ROUGH
     ),
     "no_onednn": within("torch.backends.mkldnn.flags(enabled=False, allow_tf32=None)"),
-    "save_on_cpu": within("torch.autograd.graph.save_on_cpu()"),
-    "saved_copies": within("torch.autograd.graph.saved_tensors_hooks(lambda t: [t.detach().clone()], lambda p: p[0])"),
+    "save_on_cpu": within("torch.autograd.graph.save_on_cpu()", Trait.HIDDEN),
+    "saved_copies": within(
+        "torch.autograd.graph.saved_tensors_hooks(lambda t: [t.detach().clone()], lambda p: p[0])", Trait.HIDDEN
+    ),
     "saved_rounded": within(
-        "torch.autograd.graph.saved_tensors_hooks(pack_rounded, lambda packed: packed[0].to(packed[1]))", ROUGH, 0.5
+        "torch.autograd.graph.saved_tensors_hooks(pack_rounded, lambda packed: packed[0].to(packed[1]))",
+        ROUGH | Trait.HIDDEN,
+        0.5,
     ),
 }
 

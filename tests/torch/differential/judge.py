@@ -28,6 +28,7 @@ class Outcome(Enum):
     BOTH_RAISE = "both raise"
     BUDGET_ERROR = "BudgetError at a tight budget"
     UNOBTAINABLE = "PlannerError where it is fair"
+    HIDDEN = "over budget where a CPU hides it"  # in the program's own code. The simulated card hides nothing.
     # Failures, the gravest first.
     WRONG = "WRONG RESULT"
     ACCEPTED = "RUNS WHAT EAGER REFUSES"
@@ -92,7 +93,7 @@ class Judge:
     def __init__(self, program, on_card=False, memory=True, apply=planner.torch.apply):
         self.program, self.run, self.apply = program, partial(run, on_card=on_card), apply
         self.memory = memory and Trait.UNMEASURED not in program.traits()
-        self.source = render(program)
+        self.source, self.on_card = render(program), on_card
 
     @cached_property
     def eager(self):
@@ -153,9 +154,16 @@ class Judge:
         if ours.is_warned or (ours.error and issubclass(ours.error, planner.BudgetError)):
             return None
         # A runtime may learn that a step has ended only when the next begins, so the last is not judged.
-        for step, peak in enumerate(ours.peaks[:-1]):
-            if peak > ALLOWED_OVER * budget:
-                return Outcome.SILENT_MISS, f"step {step} holds {peak:,} bytes, {peak / budget:.2f} of the budget"
+        if not ours.peaks:
+            return None
+        is_hidden = Trait.HIDDEN in self.program.traits() and not self.on_card
+        for outcome, peaks in (
+            (Outcome.SILENT_MISS, [] if is_hidden else ours.seen_peaks),
+            (Outcome.HIDDEN, ours.peaks),
+        ):
+            for step, peak in enumerate(peaks[:-1]):
+                if peak > ALLOWED_OVER * budget:
+                    return outcome, f"step {step} holds {peak:,} bytes, {peak / budget:.2f} of the budget"
         return None
 
     @cached_property

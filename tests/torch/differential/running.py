@@ -16,9 +16,13 @@ from torch.utils._python_dispatch import TorchDispatchMode
 
 import planner
 import planner.torch
+from planner.support.attributes import attribute_replaced
+from planner.torch.eager.runtime import Runtime
+from planner.torch.eager.step import Step
 from tests.torch.card import Card
 
 MODULE, JUDGING, STEP_END = "differential_program", "judging", "end of a step"
+IN_SIGHT = ("in the model", "autograd::engine::evaluate_function", "Optimizer.step")
 
 
 @dataclass
@@ -30,6 +34,7 @@ class Run:
     is_warned: bool = False
     left_on: list = field(default_factory=list)
     peaks: list = field(default_factory=list)  # of each step that ended, in bytes
+    seen_peaks: list = field(default_factory=list)  # without the program's own code around the model
     resident_bytes: int = 0  # the most that is held between steps, and the gradients
     between_steps_bytes: int = 0
     used: set = field(default_factory=set)  # of "recomputed" and "split"
@@ -87,7 +92,7 @@ def run(source, apply=None, measure=False, on_card=False):
         with (
             loaded(source) as module,
             profile(profile_memory=True, use_kineto=True, enabled=measure) as profiled,
-            card.installed() if card else nullcontext(),
+            card.installed() if card else calls_marked() if measure else nullcontext(),
         ):
             train(module, apply, result, span)
     result.is_warned = any(issubclass(warning.category, planner.torch.BudgetWarning) for warning in said)
@@ -98,6 +103,23 @@ def run(source, apply=None, measure=False, on_card=False):
     return result
 
 
+@contextmanager
+def calls_marked():
+    call_model, resumed = Runtime.call_model, Step.resumed
+
+    def marked_call(*args):
+        with record_function(IN_SIGHT[0]):
+            return call_model(*args)
+
+    @contextmanager
+    def marked_evaluation(*args):
+        with record_function(IN_SIGHT[0]), resumed(*args):
+            yield
+
+    with attribute_replaced(Runtime, "call_model", marked_call), attribute_replaced(Step, "resumed", marked_evaluation):
+        yield
+
+
 def spans_on(card, result):
     @contextmanager
     def span(name):
@@ -106,6 +128,7 @@ def spans_on(card, result):
         card.allocator.peak_allocated_bytes = peak_bytes
         if name == STEP_END:
             result.peaks.append(card.take_peak())
+            result.seen_peaks.append(result.peaks[-1])
             result.between_steps_bytes = max(result.between_steps_bytes, card.allocated_bytes)
 
     return span
@@ -157,13 +180,14 @@ def changes_in(events):
     for event in events:
         if event.name == "[memory]":
             yield event.start_time_ns, "bytes", event.extra_fields.ptr, event.extra_fields.alloc_size
-        elif event.name in (JUDGING, STEP_END):
-            yield from ((event.start_time_ns, event.name, None, 1), (event.end_time_ns, event.name, None, -1))
+        elif event.name in (JUDGING, STEP_END) or event.name.startswith(IN_SIGHT):
+            name = IN_SIGHT if event.name.startswith(IN_SIGHT) else event.name
+            yield from ((event.start_time_ns, name, None, 1), (event.end_time_ns, name, None, -1))
         yield from changes_in(event.children)
 
 
 def read_peaks(events, result):
-    levels, live, peak, between_steps = Counter(), {None}, 0, 0
+    levels, live, peak, seen_peak, between_steps = Counter(), {None}, 0, 0, 0
     for _, name, address, change in sorted(changes_in(events), key=lambda item: item[0]):
         if change > 0:
             live.add(address)
@@ -172,9 +196,11 @@ def read_peaks(events, result):
         levels[name] += change
         if not levels[JUDGING]:
             peak = max(peak, levels["bytes"])
+            seen_peak = max(seen_peak, levels["bytes"] * bool(levels[IN_SIGHT]))
         if name == STEP_END and change > 0:
             result.peaks.append(peak)
-            peak, between_steps = 0, max(between_steps, levels["bytes"])
+            result.seen_peaks.append(seen_peak)
+            peak, seen_peak, between_steps = 0, 0, max(between_steps, levels["bytes"])
     result.resident_bytes += between_steps
 
 

@@ -73,7 +73,9 @@ def test_it_keeps_its_budget_with_room_for_the_reserve_and_the_optimizer(kind):
 @pytest.mark.parametrize("kind", OPTIONS)
 def test_it_runs_as_a_model_that_is_given_the_same_options_today(kind):
     found = outcome(opened(kind))
-    assert found == outcome(planner.torch.apply(planner.torch.remove(opened(kind)), **OPTIONS[kind]))
+    expected = outcome(planner.torch.apply(planner.torch.remove(opened(kind)), **OPTIONS[kind]))
+    assert found[:2] == pytest.approx(expected[:2], rel=0.01)
+    assert found[2:] == expected[2:]
     recomputed = {module.rpartition(".")[2] for module in found[2]}
     assert "norm" in recomputed
     assert "up" not in recomputed

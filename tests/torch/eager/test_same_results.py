@@ -210,13 +210,15 @@ def test_changing_a_saved_tensor_is_still_an_error():
         model(X).mul_(2).sum().backward()
 
 
-def test_changing_what_an_activation_is_made_from_is_an_error_and_not_a_wrong_gradient():
-    model = planner.torch.apply(Stack(), "min")
-    loss = model(X).sum()
-    with torch.no_grad():
-        model.layers[2][1].bias.add_(1)
-    with pytest.raises(planner.PlannerError, match="changed in place since the forward pass"):
-        loss.backward()
+def test_a_bias_may_be_changed_before_backward():
+    def step(model, _):
+        loss = model(X).sum()
+        with torch.no_grad():
+            model.layers[2][1].bias.add_(1)
+        return backward(loss)
+
+    model = Stack()
+    assert_identical(train(model, step, "min"), train(model, step))
 
 
 def test_a_function_with_a_state_of_its_own_does_not_run_again():
