@@ -19,7 +19,7 @@ from .blocks import Place, find_blocks, has_fast_path
 from .device import RuntimeDevice
 from .runtime import Options, Runtime
 
-_BUDGET = "_recompute_budget"
+_BUDGET = stand_ins.BUDGET_SLOT
 _ATTACHED: weakref.WeakKeyDictionary[nn.Module, Attachment] = weakref.WeakKeyDictionary()
 
 
@@ -209,7 +209,6 @@ class Attachment:
             self.wrap()
 
 
-@torch.jit.unused  # or `torch.jit.script` would compile this class, as the type of an attribute
 class _Call:
     """Stands in for a module's `__call__`, around its hooks too."""
 
@@ -279,7 +278,6 @@ def _plain(options: Options) -> dict[str, Any]:
     }
 
 
-@torch.jit.unused  # or `torch.jit.script` would compile this class, as the type of an attribute
 class _Budget:
     """All that a deep copy or a pickle of the model carries. The copy's first call gives it a runtime of its own."""
 

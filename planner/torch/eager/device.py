@@ -88,20 +88,25 @@ class RuntimeDevice:
         """Add the product of two 16-bit matrices to a 32-bit one."""
         total.addmm_(left.to(total.dtype), right.to(total.dtype))
 
+    def try_aside(self, call: OpCall, info: OpInfo, args: Any, kwargs: Any) -> None:
+        """Measure an op at new shapes before it runs in earnest, if that can be done."""
+        if self.torch_device.type == "cpu" and (sizes := _measured_aside(call, info, args, kwargs)):
+            call.need_bytes, call.workspace_bytes = sizes
+
     def run_first(self, call: OpCall, info: OpInfo, args: Any, kwargs: Any) -> Any:
         """Run an op at new shapes, and note its workspace: what it allocates and frees again."""
-        workspace_bytes = _measured_aside(call, info, args, kwargs) if self.torch_device.type == "cpu" else 0
         made = info.kernel(*args, **kwargs)
         call.results = layouts_of(tensors_in([made]))
-        is_known = workspace_bytes is not None
-        call.workspace_bytes = (
-            workspace_bytes or 0 if is_known else guessed_workspace(info, call.operands, call.results)
-        )
+        if call.need_bytes is None and self.torch_device.type == "cpu":
+            call.workspace_bytes = guessed_workspace(info, call.operands, call.results)
         return made
 
 
-def _measured_aside(call: OpCall, info: OpInfo, args: Any, kwargs: Any) -> int | None:
-    """Only a profiler sees a CPU's allocator, and the user may have one on. So another thread tries the op first."""
+def _measured_aside(call: OpCall, info: OpInfo, args: Any, kwargs: Any) -> tuple[int, int] | None:
+    """All that the op needs, and its workspace.
+
+    Only a profiler sees a CPU's allocator, and the user may have one on. So another thread tries the op.
+    """
     is_pure = info.may_rerun and not (info.written or info.is_custom or info.is_uninitialized)
     draws = info.may_draw and not (
         kind_of(info.type) is Kind.ATTENTION and not any(type(a) is float and a for a in args)
@@ -110,14 +115,15 @@ def _measured_aside(call: OpCall, info: OpInfo, args: Any, kwargs: Any) -> int |
         return None
     with_grad = torch.is_grad_enabled()
 
-    def measure() -> int | None:
+    def measure() -> tuple[int, int] | None:
         if compat.is_profiling():
             return None
         given, options = mapped((args, kwargs), torch.Tensor, torch.Tensor.detach)
         with suppress(Exception):  # the real run will raise it
             with torch.set_grad_enabled(with_grad), compat.cpu_allocations() as changes:
                 made = layouts_of(tensors_in([info.kernel(*given, **options)]))
-            return max(0, max(accumulate(changes, initial=0)) - sum(result.nbytes for result in made))
+            need_bytes = max(accumulate(changes, initial=0))
+            return need_bytes, max(0, need_bytes - sum(result.nbytes for result in made))
         return None
 
     with ThreadPoolExecutor(1) as thread:
@@ -162,6 +168,9 @@ class Accelerator(RuntimeDevice):
     def add_product(self, total: torch.Tensor, left: torch.Tensor, right: torch.Tensor) -> None:
         """A card's 16-bit product is far quicker than its 32-bit one."""
         total.add_(torch.mm(left, right, out_dtype=total.dtype) if self._widens else left @ right)
+
+    def try_aside(self, call: OpCall, info: OpInfo, args: Any, kwargs: Any) -> None:
+        """On a card, a trial would need the same room."""
 
     def run_first(self, call: OpCall, info: OpInfo, args: Any, kwargs: Any) -> Any:
         # Resetting the allocator's peak would spoil the user's own figure, so count all that the call frees.

@@ -79,10 +79,10 @@ class History:
 
     def may_do_better(self, record: Record, room_bytes: int) -> bool:
         """Whether no plan for this record fits, and yet another record, with other splits or cuts, might."""
-        if (
-            record.lowest.at(1) - record.state_bytes <= room_bytes
-            or record.bound_bytes - record.state_bytes > room_bytes
-        ):
+        excess_bytes = record.lowest.at(1) - record.state_bytes - room_bytes
+        if 0 < excess_bytes <= record.underrated_bytes and self.retries < _MOST_RETRIES:
+            return True
+        if excess_bytes <= 0 or record.bound_bytes - record.state_bytes > room_bytes:
             return False
         before = _room(record)
         return before is None or room_bytes < before or (record.could_split_finer and self.retries < _MOST_RETRIES)

@@ -119,6 +119,7 @@ class Record:
     deferred_widths: set[int]
     has_choices: bool  # whether to split, or how finely, depended on its limit
     could_split_finer: bool
+    underrated_bytes: int  # the most that an op needed beyond what room was made for. Next time that is known.
     has_seen_every_block: bool
     ranks: int  # blocks, and pieces of the code between them
     _by_key: dict[PassKey, PassNote] = field(default_factory=dict)

@@ -164,9 +164,12 @@ class Backward:
         while meter.short_of(need_bytes) and len(self._restored) > 1:
             left_bytes = tape.segment.bytes_of(self._restored[:-1])
             if left_bytes < note.restored_bytes // _MOST_SHARES or not tape.handles(self._restored[-2]):
-                return
+                break
             tape.evict(self._restored.pop())
             self._share(tape, left_bytes)
+        if meter.short_of(need_bytes) and not (self.keeps_graph or tape.takers or tape.missing()):
+            tape.release()  # as a planned pass would have at its start
+            meter.make_room(need_bytes)
 
     def leave(self) -> None:
         """The pass of the latest tape is over."""

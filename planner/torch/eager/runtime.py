@@ -153,10 +153,13 @@ class Runtime:
                 self.close()
                 self.open = current = self._start(module, place, args, kwargs)
         # Another thread's draws would spoil ours, and ours would rewind its.
-        others = (each.open for each in list(_RUNTIMES) if each is not self)
-        is_alone = not any(each and each.thread != current.thread and not each.step.is_over for each in others)
+        is_alone = not any(each._is_busy_beside(current.thread) for each in list(_RUNTIMES) if each is not self)
         current.step.taper.may_draw = is_alone and not current.step.shared.device.is_capturing()
         return current.step
+
+    def _is_busy_beside(self, thread: int) -> bool:
+        current = self.open
+        return current is not None and current.thread != thread and not (self.thread is None and current.step.is_over)
 
     def step_for_backward(self) -> Step | None:
         """The one that a call of the autograd engine on this thread belongs to."""
@@ -507,6 +510,7 @@ class Runtime:
             log.widths,
             log.has_choices,
             log.could_split_finer,
+            step.watcher.underrated_bytes,
             has_seen_every_block,
             step.segments.rank,
         )

@@ -22,6 +22,7 @@ from .runtime import Runtime
 from .splitting.deferred import Deferred, whole
 from .taping_mode import active_taper
 
+BUDGET_SLOT = "_recompute_budget"  # the attribute of a model that its copies and pickles carry
 _INSTALLED = ExitStack()
 _LOCK = threading.RLock()
 # Each runtime, with what to tell of a module that has been given a part. It is replaced whole, never changed.
@@ -61,6 +62,7 @@ def _install() -> None:
     _replace(torch.Tensor, "data", property(data, _set_data, doc=compat.TENSOR_DATA.__doc__))
     _replace(torch.Tensor, "numpy", _for_numpy(torch.Tensor.numpy))
     _replace(torch.nn.Parameter, "data_ptr", data_ptr)
+    _replace(torch.nn.Module, "__jit_ignored_attributes__", [compat.CALL_SLOT, BUDGET_SLOT])
     _INSTALLED.enter_context(optimizers.register_optimizer_step_pre_hook(_before_update))
     _INSTALLED.enter_context(optimizers.register_optimizer_step_post_hook(_after_update))
     _INSTALLED.enter_context(modules.register_module_module_registration_hook(_registered))

@@ -36,6 +36,7 @@ class Watcher(compat.DispatchMode):
         self.before_op, self.after_op = before_op, after_op
         self.fixed_shapes: Collection[tuple[int, ...]] = ()  # a tensor of one of these is taken for a weight's kin
         self.collective_bytes = 0  # the largest operand of one
+        self.underrated_bytes = 0  # the most that an op at new shapes has needed beyond our guess
         self._may_accumulate: Callable[[torch.Tensor, torch.Tensor], bool] | None = None
         self._made_in_backward: set[int] | None = None
 
@@ -55,15 +56,19 @@ class Watcher(compat.DispatchMode):
             tracker.hidden_bytes -= self._meet(given) * self.device.has_allocator
         call = self._call_of(op, info, args, given)
         if call.need_bytes is None:
-            guess = guessed_result_bytes(info, call.operands, args)
-            self.before_op(guess + guessed_workspace(info, call.operands, ()))
+            self.device.try_aside(call, info, args, kwargs)
+            expected_bytes = call.need_bytes or (
+                guessed_result_bytes(info, call.operands, args) + guessed_workspace(info, call.operands, ())
+            )
+            self.before_op(expected_bytes)
             made = self.device.run_first(call, info, args, kwargs)
         else:
-            self.before_op(call.need_bytes)
+            self.before_op(expected_bytes := call.need_bytes)
             made = info.kernel(*args, **kwargs)
         results = [made] if type(made) is torch.Tensor else tensors_in([made])
         new_bytes = self._meet([each for each in results if id(each) not in map(id, given)] if is_hidden else results)
         call.need_bytes = max(call.need_bytes or 0, new_bytes + call.workspace_bytes)
+        self.underrated_bytes = max(self.underrated_bytes, call.need_bytes - expected_bytes)
         if info.has_out:
             for tensor in filter(has_storage, info.written_tensors(args, kwargs)):
                 tracker.resized(tensor.untyped_storage())
