@@ -44,6 +44,9 @@ class Unpacker:
 
     def _fetch(self, handle: Handle, tape: Tape) -> Any:
         backward = self.backward
+        # An activation in place may hold several gradients for a moment, so nothing is made again until it is done.
+        if handle.is_result and handle.tensor is not None and not handle.is_lent:
+            return handle.tensor
         with self.room.lock, compat.overrides_off() if compat.function_mode_count() else _NOTHING:
             if backward is not None and tape.run != self.room.run and tape.is_closed:
                 with backward.around_restoring(tape):

@@ -9,7 +9,7 @@ cdef class Handle:
     cdef public object tensor, layout
     cdef public Tape tape
     cdef public long long value, version, given_id
-    cdef public bint is_lent
+    cdef public bint is_lent, is_result
     cdef object __weakref__
 
 

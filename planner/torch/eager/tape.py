@@ -40,6 +40,7 @@ class Handle:
         self.value = 0  # once it has been dropped
         self.layout: tuple[Any, ...] = ()  # likewise
         self.is_lent = False  # its tensor was made again for one backward pass of several, and goes once it is read
+        self.is_result = False  # of its tape, and so an input of a later one
 
 
 class Tape:

@@ -346,6 +346,8 @@ class Taper:
             cell.origin = None
         elif before is not None and before.segment is not None and cell.value in before.segment.structure.makers:
             cell.origin = cell.tape, cell.value
+            for handle in before.handles(cell.value):
+                handle.is_result = True
         elif before is not None:
             is_shared = cell.value in before.held
         if before is not None:

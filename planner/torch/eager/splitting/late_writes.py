@@ -73,6 +73,7 @@ def saved_parts(result: Expression) -> set[Expression]:
         with torch.autograd.graph.saved_tensors_hooks(saved.append, compat.unchanged):
             made = evaluate(parts, parts, given, with_grad=True)
         storages = {id(tensor.untyped_storage()) for tensor in saved}
+        saved.clear()  # their nodes hold the hook, and so this list: a cycle that no collector can see
         made = [each.cast if isinstance(each, SharedWeight) else each for each in made]
         pairs = zip(parts, made, strict=True)
         return {
