@@ -78,6 +78,8 @@ class RuntimeDevice:
 
     def generators(self, args: Any, kwargs: Any) -> Callable[[], AbstractContextManager[None]]:
         """Gives a context in which a call with these arguments draws again what it is about to draw."""
+        if not (args or kwargs):
+            return generators.rewinder({} if self.module is None else {self.torch_device: self.module})
         devices = {tensor.device for tensor in tensors_in((*args, *kwargs.values()))}
         if (asked := kwargs.get("device")) is not None:
             devices.add(torch.device(asked))

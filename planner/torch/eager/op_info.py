@@ -103,10 +103,12 @@ def _counting_versions(op: Any, *args: Any, **kwargs: Any) -> Any:
 def tensors_in(items: Iterable[Any]) -> list[torch.Tensor]:
     found = []
     for item in items:
-        if isinstance(item, torch.Tensor):
+        if type(item) is torch.Tensor:  # far quicker than asking its metaclass
             found.append(item)
-        elif isinstance(item, list | tuple):
+        elif isinstance(item, (list, tuple)):
             found += tensors_in(item)
+        elif item is not None and isinstance(item, torch.Tensor):
+            found.append(item)
     return found
 
 

@@ -18,8 +18,8 @@ import sys
 import weakref
 from collections import OrderedDict
 from collections.abc import Sequence
-from contextlib import suppress
 from dataclasses import dataclass, field
+from operator import attrgetter
 from typing import Any, NamedTuple
 
 import torch
@@ -35,6 +35,7 @@ _STOCK_LIBRARIES = frozenset(
 )
 _CONTAINERS = (dict, OrderedDict, list, set)
 _SIMPLE = (bool, int, float, str, type(None), torch.dtype)
+_requires_grad = attrgetter("requires_grad")
 _MOST_TEMPLATES = 64  # of one kind of block: one for each length that has come lately
 
 
@@ -76,9 +77,10 @@ class Snapshot:
 
     @property
     def is_current(self) -> bool:
-        with suppress(RuntimeError, ValueError):  # another tensor stands where one stood
+        try:
             return self._live == self._copies and not (any(self._empty) or compat.has_global_module_hooks())
-        return False
+        except (RuntimeError, ValueError):  # another tensor stands where one stood
+            return False
 
     def forget_inner_wrappers(self) -> None:
         """Only a recorded step wraps the modules inside a block."""
@@ -168,28 +170,25 @@ def template_of(tape: Tape, tensors: Sequence[torch.Tensor], result: Any) -> Tem
 
 def layout_of_call(args: Any, kwargs: dict[str, Any], weights: Sequence[torch.Tensor], ambient: Ambient) -> Any:
     """All that a stock block's calls depend on, besides its attributes. None if an argument is more than plain data."""
-    storages: list[int] = []
-    objects: list[int] = []
+    layout: list[Any] = [ambient, *kwargs, *map(_requires_grad, weights)]
+    return tuple(layout) if _add_layouts((*args, *kwargs.values()), layout, {}) else None
 
-    def layout(item: Any) -> Any:
-        if type(item) is torch.Tensor and is_plain(item) and not item.is_inference():
-            storages.append(id(storage := item.untyped_storage()))
-            objects.append(id(item))
-            shared = objects.index(id(item)), storages.index(storages[-1]), storage.nbytes(), storage.resizable()
-            return item.shape, item.stride(), item.storage_offset(), item.dtype, item.requires_grad, *shared
-        if type(item) is tuple or type(item) is list:
-            return tuple(map(layout, item))
-        if not isinstance(item, _SIMPLE):
-            raise TypeError
-        return type(item), item
 
-    try:
-        arguments = layout(args), *kwargs, layout(list(kwargs.values()))
-    except TypeError:
-        return None
-    finally:
-        layout = None  # type: ignore[assignment]  # it refers to itself
-    return arguments, tuple([weight.requires_grad for weight in weights]), ambient
+def _add_layouts(items: Any, layout: list[Any], firsts: dict[int, int]) -> bool:
+    """`firsts` has the place at which each tensor and each storage first came, which shows what is shared."""
+    layout.append(len(items))
+    for item in items:
+        kind, place = type(item), len(layout)
+        if kind is torch.Tensor and is_plain(item) and not item.is_inference():
+            storage = item.untyped_storage()
+            layout += item.shape, item.stride(), item.storage_offset(), item.dtype, item.requires_grad
+            layout += firsts.setdefault(id(item), place), firsts.setdefault(id(storage), place)
+            layout += storage.nbytes(), storage.resizable()
+        elif isinstance(item, _SIMPLE):
+            layout += kind, item
+        elif not ((kind is tuple or kind is list) and _add_layouts(item, layout, firsts)):
+            return False
+    return True
 
 
 @dataclass

@@ -5,6 +5,7 @@ from .tracker cimport Cell, Tracker
 
 
 @cython.final
+@cython.no_gc
 cdef class Handle:
     cdef public object tensor, layout
     cdef public Tape tape
@@ -22,6 +23,7 @@ cdef class Tape:
     cdef public dict draws, held, versions, saved, origins, suspects, dropped_roots, takers
     cdef object __weakref__
     cpdef hold(self, value, tensor)
+    @cython.locals(handles=list)
     cpdef list handles(self, value)
     @cython.locals(handle=Handle, first=Handle, handles=list)
     cpdef bint drop(self, value, bint is_shared) except -1

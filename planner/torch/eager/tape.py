@@ -28,7 +28,7 @@ from .structure import Flow, Program
 from .suspects import Suspect
 from .tracker import Tracker
 
-_storage_tensors = compat.storage_tensors
+_storage_users = compat.storage_users
 
 
 class Handle:
@@ -110,7 +110,8 @@ class Tape:
         tensor, handles = self.held[value], self.handles(value)
         if handles:
             first = handles[0]
-            if not is_shared and _storage_tensors(tensor) > len(handles) + (first.tensor is not tensor):
+            ours = 1 + len(handles) + (first.tensor is not tensor)  # the storage's Python object is the first
+            if not is_shared and _storage_users(tensor.untyped_storage()._cdata) > ours:
                 return False
             for handle in handles:
                 if handle.tensor is None or handle.tensor._version != handle.version:

@@ -9,6 +9,7 @@ cdef class Ledger:
 
 
 @cython.final
+@cython.no_gc
 cdef class Cell:
     cdef public Ledger ledger
     cdef public long long nbytes, value, version

@@ -11,6 +11,7 @@ from typing import Any
 import torch
 
 from ... import compat
+from ..taping_mode import TapingMode
 from .expression import Expression, Leaf, Rows, Weight, evaluate, in_order
 from .products import SharedWeight
 
@@ -84,6 +85,7 @@ class _Summing:
     count: int
     scale: Any
     is_tied: bool
+    seed: torch.Tensor | None = None  # of each chunk's backward pass
 
     def with_gradients(self) -> tuple[torch.Tensor, list[torch.Tensor | None]]:
         """Each chunk's backward runs at once, while its wide tensors are at hand."""
@@ -95,11 +97,12 @@ class _Summing:
                 shared[leaf] = leaf.tensor.detach().requires_grad_(is_needed)
             elif is_needed:
                 gathered[leaf] = torch.zeros_like(leaf.tensor)
-        sums = [self._chunk(parts, shared, gathered, *bounds) for bounds in _bounds(self.rows, self.count)]
+        with torch.set_grad_enabled(any(self.needs)), unhooked():
+            sums = [self._chunk(parts, shared, gathered, *bounds) for bounds in _bounds(self.rows, self.count)]
         gradients = dict(gathered)
         for leaf, given in shared.items():
             gradients[leaf] = (given.gradient and given.gradient.take()) if isinstance(leaf, Weight) else given.grad
-        return torch.stack(sums).sum(), [gradients.get(leaf) for leaf in self.leaves]
+        return torch.stack(sums).sum() * self.scale, [gradients.get(leaf) for leaf in self.leaves]
 
     def _chunk(self, parts: list[Expression], shared: Any, gathered: Any, start: int, stop: int) -> torch.Tensor:
         inputs = {
@@ -107,12 +110,13 @@ class _Summing:
         }
         for leaf in gathered:
             inputs[leaf].requires_grad_()
-        with torch.set_grad_enabled(any(self.needs)), unhooked():
-            [made] = evaluate(parts, [self.result], shared | inputs, any(self.needs))
-            total = made.sum(dtype=torch.promote_types(made.dtype, torch.float32)) * self.scale
+        [made] = evaluate(parts, [self.result], shared | inputs, any(self.needs))
+        total = made.sum(dtype=torch.promote_types(made.dtype, torch.float32))
         del made
         if total.requires_grad:
-            compat.run_engine((total,), (torch.ones_like(total),))
+            if self.seed is None:
+                self.seed = torch.ones_like(total) * self.scale
+            compat.run_engine((total,), (self.seed,))
         for leaf, whole in gathered.items():
             if (gradient := inputs[leaf].grad) is not None and leaf.index is None:
                 whole[start:stop] = gradient
@@ -135,7 +139,8 @@ class _Sum(torch.autograd.Function):  # type: ignore[misc]
 
     @staticmethod
     def forward(context: Any, summing: _Summing, *_: torch.Tensor) -> torch.Tensor:
-        total, context.gradients = summing.with_gradients()
+        with compat.suspended(compat.top_function_mode(TapingMode)):  # it writes only to tensors of its own
+            total, context.gradients = summing.with_gradients()
         context.summing = summing
         return total
 

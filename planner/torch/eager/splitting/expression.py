@@ -6,15 +6,16 @@ import contextlib
 from collections import Counter
 from collections.abc import Callable, Iterator, Sequence
 from dataclasses import dataclass, field, replace
-from typing import Any
+from typing import Any, NamedTuple
 
 import torch
 
 from ... import compat
 
+_NOTHING = contextlib.nullcontext()
 
-@dataclass(frozen=True)
-class Modes:
+
+class Modes(NamedTuple):
     """The grad mode, the autocast and the default dtype that a call was made under."""
 
     with_grad: bool
@@ -24,17 +25,22 @@ class Modes:
     is_inference: bool
 
     @staticmethod
-    def present(device: torch.device) -> Modes:
-        is_on = torch.amp.is_autocast_available(device.type) and torch.is_autocast_enabled(device.type)
-        autocast = torch.get_autocast_dtype(device.type) if is_on else None
+    def present(device_type: str) -> Modes:
+        is_on = torch.amp.is_autocast_available(device_type) and torch.is_autocast_enabled(device_type)
+        autocast = torch.get_autocast_dtype(device_type) if is_on else None
         return Modes(
-            torch.is_grad_enabled(), device.type, autocast, torch.get_default_dtype(), torch.is_inference_mode_enabled()
+            torch.is_grad_enabled(), device_type, autocast, torch.get_default_dtype(), torch.is_inference_mode_enabled()
+        )
+
+    def restored(self, with_grad: bool = True) -> contextlib.AbstractContextManager[None]:
+        present = Modes.present(self.device_type)
+        return (
+            _NOTHING if present == self and (with_grad or not self.with_grad) else self._in_place_of(present, with_grad)
         )
 
     @contextlib.contextmanager
-    def restored(self, with_grad: bool = True) -> Iterator[None]:
+    def _in_place_of(self, present: Modes, with_grad: bool) -> Iterator[None]:
         with contextlib.ExitStack() as stack:
-            present = Modes.present(torch.device(self.device_type))
             if present.is_inference and not self.is_inference:
                 stack.enter_context(torch.inference_mode(False))
             stack.enter_context(torch.set_grad_enabled(self.with_grad and with_grad))

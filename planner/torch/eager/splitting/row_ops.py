@@ -68,7 +68,7 @@ class Use:
 
     @property
     def modes(self) -> Modes:
-        return Modes.present(self.operands[0].sites[0].device)
+        return Modes.present(self.operands[0].sites[0].device.type)
 
     def wide(self, rows: Expression, shape: Sequence[int], dtype: torch.dtype, **traits: Any) -> Pending:
         pending = Pending((self.function, self.args, self.kwargs), rows, shape, dtype, self.modes)

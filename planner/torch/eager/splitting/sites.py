@@ -131,7 +131,7 @@ class Splitter:
             return None
         site = Site(self, key, host.segments.path, x.device, width, host.segments.unit, torch.is_grad_enabled())
         self.log.widths.add(width)
-        site.tied_bytes, modes = self._tied_bytes(weight), Modes.present(x.device)
+        site.tied_bytes, modes = self._tied_bytes(weight), Modes.present(x.device.type)
         saved = x if site.with_grad and weight.requires_grad else None
         args, kwargs = mapped(
             (args, kwargs), torch.Tensor, lambda each: fixed(each, host.room.small_bytes, each is saved)
