@@ -21,6 +21,14 @@ from .structure import Segment
 FORWARD, AFTER, BACKWARD = "forward", "after", "backward"
 
 
+class Manner(NamedTuple):
+    """Of a call of the autograd engine."""
+
+    keeps_graph: bool
+    creates_graph: bool
+    wanted: int  # the number of tensors whose gradients it asks for, or 0 for all
+
+
 class PassKey(NamedTuple):
     """Names the same pass in every step."""
 
@@ -28,7 +36,7 @@ class PassKey(NamedTuple):
     path: str
     call: int  # of that module, within the step
     piece: Any  # of the code from that module's start to the next block's
-    turn: tuple[Any, ...] = ()  # which backward pass of the step, and whether it keeps or creates a graph
+    turn: tuple[Any, ...] = ()  # the number of the backward pass within the step, and then its Manner
 
     @property
     def likeness(self) -> tuple[Any, ...]:

@@ -9,7 +9,7 @@ from typing import Any
 
 from .. import compat
 from .op_calls import OpCall
-from .record import AFTER, BACKWARD, FORWARD, Level, PassKey, PassNote, Peak
+from .record import AFTER, BACKWARD, Level, PassKey, PassNote, Peak
 from .room import Room
 from .stock_blocks import is_called_by_stock_code
 from .structure import Flow
@@ -104,7 +104,7 @@ class Recording:
         self.note = self._own = self._block_frame = None
         self._held_by_pass.append(self._held_bytes)
         # If what it saved was never all at hand, only the gradients' own rise says what eager's would be.
-        is_lent = note.key.turn[1:] == (True, False) and note.restored_bytes > 0
+        is_lent = note.key.turn[1:3] == (True, False) and note.restored_bytes > 0
         is_whole = note.share_bytes is None and not is_lent
         note.rise, note.need = (self._at_hand if is_whole else self._unseen).peak(), self._all.peak()
         note.passing_bytes = note.need.at(1) - (sum(self._level()) - sum(self._all.start))
@@ -125,7 +125,7 @@ class Recording:
         """These bytes were there, uncounted, in each pass that began after this node. Gives the most that one held."""
         most_bytes, more = 0, (0, size)
         for number, note in enumerate(self.notes):
-            if self._first_nodes[number] > node and note.key.phase == FORWARD and note is not self.note:
+            if self._first_nodes[number] > node and note.key.phase != AFTER and note is not self.note:
                 note.unseen, note.floor_start = note.unseen.plus(more), note.floor_start.plus(more)
                 note.eager_start, note.own_start = note.eager_start.plus(more), note.own_start.plus(more)
                 note.eager_peak = note.eager_peak.above(Level(*more))

@@ -16,7 +16,7 @@ import torch
 from .. import compat
 from .meter import Meter, Pass
 from .modes import Mode
-from .record import BACKWARD, PassKey, PassNote
+from .record import BACKWARD, Manner, PassKey, PassNote
 from .room import Room
 from .structure import Program
 from .tape import Handle, Tape
@@ -68,10 +68,9 @@ class Unpacker:
 class Backward:
     """One call of the autograd engine."""
 
-    def __init__(self, meter: Meter, turn: tuple[int, bool, bool]) -> None:
-        """`turn` is its number in the step, and whether it keeps and creates a graph."""
-        self.meter, self.room, self.turn = meter, meter.room, turn
-        _, self.keeps_graph, self.creates_graph = turn
+    def __init__(self, meter: Meter, number: int, manner: Manner) -> None:
+        self.meter, self.room, self.turn = meter, meter.room, (number, *manner)
+        self.keeps_graph, self.creates_graph = manner.keeps_graph, manner.creates_graph
         self.tape: Tape | None = None
         self.around_restoring: Callable[[Tape], AbstractContextManager[None]] = lambda _: _NOTHING
         self._restored: list[int] = []

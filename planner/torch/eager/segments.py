@@ -56,6 +56,7 @@ class Segments:
     def reset(self) -> None:
         """After a call of the model, however it ended."""
         self.block = self.taper.tape = self._paused = self._recorded_run = None
+        self.taper.packs = []
 
     # Modules
 
@@ -214,7 +215,10 @@ class Segments:
         elif note.segment is not None:
             self.scale = current.scale = scale_between(segment.measures, note.segment.measures)
             meter.judge(current)
-            meter.note_peak(live_bytes + int(current.scale * note.passing_bytes), "")
+            passing_bytes = int(current.scale * note.passing_bytes)
+            if note.segment.structure.saved and not segment.structure.saved:  # as in evaluation, all of it was passing
+                passing_bytes = min(tape.made_bytes, 2 * tape.largest_bytes)
+            meter.note_peak(live_bytes + passing_bytes, "")
         self._last_like[current.key.likeness] = current.scale if recording is None else 0.0, segment.structure
 
     # A tape that outgrows its record

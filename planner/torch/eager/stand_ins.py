@@ -18,6 +18,7 @@ from torch.optim import optimizer as optimizers
 
 from .. import compat
 from .functions import catch_forward, run_function
+from .record import Manner
 from .runtime import Runtime
 from .splitting.deferred import Deferred, whole
 from .taping_mode import active_taper
@@ -84,9 +85,10 @@ def _for_the_engine(run_engine: Callable[..., Any]) -> Callable[..., Any]:
     @compat.untraced
     def run_backward(roots: Any, seeds: Any, keeps_graph: bool, creates_graph: bool, *args: Any, **kwargs: Any) -> Any:
         run = partial(run_engine, roots, seeds, keeps_graph, creates_graph, *args, **kwargs)
+        manner = Manner(bool(keeps_graph), bool(creates_graph), len(args[0]) if args else 0)
         for runtime in _runtimes():
             if (step := runtime.step_for_backward()) is not None:
-                run = partial(step.run_backward, run, roots, keeps_graph, creates_graph)
+                run = partial(step.run_backward, run, roots, manner)
         return run()
 
     return run_backward

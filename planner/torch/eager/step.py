@@ -24,7 +24,8 @@ from .inputs import arguments_of, given_bytes, tensors_behind
 from .meter import Meter
 from .modes import Mode
 from .op_calls import OpCall
-from .record import AFTER, BACKWARD, FORWARD, PassKey
+from .op_info import tensors_in
+from .record import AFTER, BACKWARD, FORWARD, Manner, PassKey
 from .recording import Recording
 from .restoring import Backward
 from .segments import Segments
@@ -64,7 +65,7 @@ class Step:
         self.has_graph = self.has_finished_backward = self.is_closed = False
         self.is_broken = False  # a call of the model has raised, so the step shows only a part of one
         self.dropped_bytes = 0  # as the first backward pass began, if the step was meant to run as eager
-        self._turns = self._parts = self._given_bytes = 0
+        self._turns = self._parts = self._given_bytes = self._nodes_before_backward = 0
         self._first_graph: list[weakref.ref[Any]] = []  # while any of these lives, so does the first call's graph
         self._result_sizes: tuple[int, ...] = (0, 0)  # of the latest call's results, and of its arguments
 
@@ -258,20 +259,20 @@ class Step:
     # Backward
 
     @compat.untraced
-    def run_backward(self, run: Callable[[], Any], roots: Sequence[Any], keeps_graph: bool, creates_graph: bool) -> Any:
+    def run_backward(self, run: Callable[[], Any], roots: Sequence[Any], manner: Manner) -> Any:
         """`run` calls the autograd engine."""
         if self.depth or self.backward is not None:  # it is part of a pass that is running
             with self._watching(roots, False):
                 return run()
         if (outer_nodes := self._nodes_outside(roots)) is None:
             return run()
-        backward, unpacker = Backward(self.meter, (self._turns, keeps_graph, creates_graph)), self.shared.unpacker
+        backward, unpacker = Backward(self.meter, self._turns, manner), self.shared.unpacker
         try:
             with compat.overrides_off():
-                self._begin_backward(backward, outer_nodes)
+                self._begin_backward(backward, roots, outer_nodes)
             if self.watcher is None and self._needs_watching(len(outer_nodes)):
                 self.watcher, self.meter.is_watched = self._new_watcher(), True
-            hooks = self._hooks() if creates_graph and self.meter.mode is not Mode.EAGER else _NOTHING
+            hooks = self._hooks() if manner.creates_graph and self.meter.mode is not Mode.EAGER else _NOTHING
             ops = _NOTHING if hooks is _NOTHING else OpTaper(self.taper)
             if ops is not _NOTHING:
                 backward.around_restoring = self._between_tapes_of_gradients
@@ -280,12 +281,13 @@ class Step:
                 result = run()
             self.segments.close()
         finally:
-            self.backward = unpacker.backward = self.taper.tape = None
+            self.backward = unpacker.backward = None
+            self.segments.reset()
             self.room.busy = []
         with compat.overrides_off():
             backward.leave()
             self.splitter.end_backward()
-        self.has_finished_backward |= not creates_graph
+        self.has_finished_backward |= not manner.creates_graph
         self.after_part()
         return result
 
@@ -294,14 +296,22 @@ class Step:
         note = None if self.meter.record is None else self.meter.record.note_for(key)
         return not self.shared.device.has_allocator and note is not None and note.outer_nodes < outer_count
 
-    def _find_saved_by(self, outer_nodes: list[Any]) -> None:
-        """On a CPU, only now do we learn what the user's code has held since between two calls of the model."""
-        tracker, recording = self.room.tracker, self.meter.recording
+    def _find_saved_by(self, outer_nodes: list[Any], key: PassKey) -> None:
+        """On a CPU, only now do we learn what the user's code has held since an earlier call or backward pass."""
+        meter, tracker, recording = self.meter, self.room.tracker, self.meter.recording
+        is_later = key.turn[0] > 0
+        if recording is not None and is_later:
+            recording.end()
+        is_foreseen = meter.record is not None and meter.record.exact_note_for(key) is not None and not meter.is_watched
         for node in outer_nodes:
-            before_bytes = tracker.counted_bytes
+            before_bytes, number = tracker.counted_bytes, compat.sequence_nr_of(node)
             tracker.find_all(saved_tensors(node))
-            if (size := tracker.counted_bytes - before_bytes) and recording and not self.shared.device.has_allocator:
-                self.meter.note_peak(recording.add_held_since(compat.sequence_nr_of(node), size), "")
+            if not (size := tracker.counted_bytes - before_bytes) or self.shared.device.has_allocator:
+                continue
+            if recording is not None:
+                meter.note_peak(recording.add_held_since(number, size), "")
+            elif is_later and not is_foreseen and number < self._nodes_before_backward:
+                meter.peak_bytes += size
 
     def _needs_watching(self, outer_count: int) -> bool:
         """Whether the record cannot say what this backward pass holds. A CPU would not even tell us afterwards."""
@@ -336,9 +346,10 @@ class Step:
         outer = list(nodes_behind(roots, is_inner))
         return outer if any(inner) else None
 
-    def _begin_backward(self, backward: Backward, outer_nodes: list[Any]) -> None:
+    def _begin_backward(self, backward: Backward, roots: Sequence[Any], outer_nodes: list[Any]) -> None:
         meter, key = self.meter, PassKey(BACKWARD, "", 0, None, backward.turn)
         self._turns += 1
+        self._nodes_before_backward = self._nodes_before_backward or compat.next_sequence_nr()
         self.room.begin_backward()
         if self.counting is not None and meter.mode is Mode.EAGER:
             if self.counting.fits(key, self._result_sizes) and not self._has_longer_loss(key, len(outer_nodes)):
@@ -350,7 +361,10 @@ class Step:
                 self.segments.scale or self.counting.scale,
                 self.room.dropped_bytes(),
             )
-        self._find_saved_by(outer_nodes)
+        self.room.tracker.find_all(
+            tensors_in(roots)
+        )  # a CPU's mean squared error lies in a storage as large as its input
+        self._find_saved_by(outer_nodes, key)
         current = meter.begin(key, self._result_sizes)
         meter.prepare(current, 0)
         if current.note is not None and meter.recording is not None:

@@ -485,7 +485,8 @@ class Taper:
         # Detached, or a saved result would keep its own graph alive. A weight is no result of any op.
         is_weight = type(tensor) is Parameter or type(tensor._base) is Parameter
         handle = Handle(tensor if is_weight else tensor.detach(), tensor._version, id(tensor))
-        self.packs.append(handle)
+        if self.tape is not None:
+            self.packs.append(handle)
         if self._draws and len(self.packs) in self._draws:
             self._note_generators(self._draws[len(self.packs)])
         return handle
