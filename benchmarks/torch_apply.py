@@ -8,8 +8,7 @@ import contextlib
 from functools import partial
 
 import torch
-from racing import MIB, Contender, applied, duel, race, start
-from torch import nn
+from racing import MIB, Contender, applied, duel, start
 from torch.utils.checkpoint import checkpoint, create_selective_checkpoint_contexts
 from torch_models import MODELS, MORE_MODELS
 from torch_training import row
@@ -58,31 +57,6 @@ def benchmark(name, rounds, with_backend):
         row(name, label, *figures, f"{run.error(eager):.0e}" if run.error(eager) else "0")
 
 
-def host_time(rounds):
-    """On tensors so small that the kernels take no time. Half of the ops that save anything are recomputed."""
-    model = nn.Sequential(
-        *(nn.Sequential(*(part for _ in range(8) for part in (nn.Linear(8, 8), nn.GELU()))) for _ in range(16))
-    )
-    model, inputs, ops = nn.Sequential(model, Total()), (torch.randn(8, 8),), 16 * 8 * 3
-    eager = Contender(model, inputs)
-    runs = {
-        "`apply`": applied(model, inputs, "1GiB", recompute="gelu"),
-        "selective checkpointing": Contender(
-            model, inputs, checkpointing([f"0.{at}" for at in range(16)], **SELECTIVE)
-        ),
-    }
-    race([eager, *runs.values()], rounds)
-    for label, run in runs.items():
-        print(
-            f"{label}: {1e6 * (run.median_seconds - eager.median_seconds) / ops:.0f} us above eager for each forward op"
-        )
-
-
-class Total(nn.Module):
-    def forward(self, x):
-        return x.sum()
-
-
 def main():
     parser = argparse.ArgumentParser(description=__doc__.splitlines()[0])
     parser.add_argument("models", nargs="*", metavar="MODEL", help=f"any of {', '.join(MODELS | MORE_MODELS)}")
@@ -94,8 +68,6 @@ def main():
     row("---", "---", *["--:"] * 5)
     for name in arguments.models or MODELS | MORE_MODELS:
         benchmark(name, arguments.rounds, not arguments.no_backend)
-    print()
-    host_time(arguments.rounds)
 
 
 if __name__ == "__main__":

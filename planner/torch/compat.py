@@ -746,6 +746,15 @@ def as_in_forward() -> Iterator[None]:
             torch.set_autocast_cache_enabled(has_cache)
 
 
+# Of a module. Those that only describe its hooks change with the tables of the hooks themselves.
+TABLES_THAT_NO_CALL_READS = frozenset(
+    """
+    _forward_hooks_always_called _forward_hooks_with_kwargs _forward_pre_hooks_with_kwargs _load_state_dict_post_hooks
+    _load_state_dict_pre_hooks _non_persistent_buffers_set _state_dict_hooks _state_dict_pre_hooks
+    """.split()  # noqa: SIM905
+)
+
+
 def tensor_tables(module: Any) -> tuple[dict[str, Any], dict[str, Any]]:
     return module._parameters, module._buffers
 

@@ -19,6 +19,7 @@ from .record import PassNote
 from .stock_blocks import Snapshot, Tap, Template, Twins, layout_of_call, template_of
 from .taper import Taper
 
+_MOST_RENEWALS = 4  # settings that keep changing are not worth following
 _SLOWEST_WORTH_BORROWING = 10  # on a CPU: the kernels' time over a tape's
 
 
@@ -77,15 +78,22 @@ def begin_block(taper: Taper, note: PassNote, block: nn.Module, args: Any, kwarg
         return None
     is_recorded = taper.observer is not None
     snapshot = Snapshot(block) if is_recorded else note.snapshot
-    if snapshot is None or not (snapshot.is_stock if is_recorded else snapshot.is_current):
+    if snapshot is None or not snapshot.is_stock:
         return None
+    if not is_recorded and not snapshot.is_current:
+        note.renewals += 1
+        if note.renewals > _MOST_RENEWALS or not snapshot.differs_only_in_values:
+            return None
+        snapshot = Snapshot(block)
     hooks = compat.saved_tensor_hooks()
     if hooks is None or getattr(hooks[0], "__self__", None) is not taper:
         return None
     if (layout := layout_of_call(args, kwargs, snapshot.tensors, taper.full_ambient())) is None:
         return None
     run = BlockRun(snapshot, [*tensors_in((*args, *kwargs.values())), *snapshot.tensors], layout)
-    if (twins := note.twins) is None or note.segment is None or (template := twins.templates.get(layout)) is None:
+    if (twins := note.twins) is None or note.segment is None or snapshot is not note.snapshot:
+        return run
+    if (template := twins.templates.get(layout)) is None:
         return run
     # The record's lowest peak may rest on values that only a live tape could catch.
     if note.segment.structure.spares_at_floor <= twins.taps.keys() and taper.borrow(template, run.tensors):
@@ -100,7 +108,7 @@ def begin_block(taper: Taper, note: PassNote, block: nn.Module, args: Any, kwarg
 
 
 def end_block(taper: Taper, note: PassNote, run: BlockRun, result: Any) -> Template | None:
-    """Gives the template of a block that has had a live tape, if it can be borrowed."""
+    """Gives the template of a block that has had a live tape and has yet to find its twins, if it can be borrowed."""
     if run.template is not None:
         taper.bind_borrowed(run.template, tensors_in([result]))
         return None
@@ -112,13 +120,17 @@ def end_block(taper: Taper, note: PassNote, run: BlockRun, result: Any) -> Templ
     ):
         return None
     template = template_of(taper.tape, run.tensors, result)
-    if template is not None and note.twins is not None:
+    if template is None or note.twins is None:
+        return template
+    if run.snapshot is note.snapshot:
         note.twins.keep(run.layout, template)
-    return template
+        return None
+    run.taps = note.twins.taps  # with new settings, it is still stock if it has made the same calls
+    return template if template.flows == note.twins.flows else None
 
 
 def find_twins(note: PassNote, run: BlockRun, template: Template, known: list[Twins], costs: Costs) -> None:
-    """For a recorded block that has turned out to be stock. `known` are the twins of that step so far."""
+    """For a block that has turned out to be stock. `known` are the twins of that step so far."""
     # A live tape can keep values that autograd does not save, so it is better wherever it costs nothing.
     tape_us = TAPED.forward * HOST_US * len(note.ops) * (1 if costs.is_card else _SLOWEST_WORTH_BORROWING)
     if not run.snapshot.is_current or costs.kernel_us(note.ops) > tape_us:

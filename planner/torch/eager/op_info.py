@@ -50,6 +50,12 @@ class OpInfo:
     has_out: bool = False
     reads_contents: bool = False  # on the host, for its result or for that result's size
 
+    def reads_contents_of(self, operands: list[torch.Tensor]) -> bool:
+        """Indexing does so only by a mask."""
+        if self.type == "aten.index":
+            return any(index.dtype in (torch.bool, torch.uint8) for index in operands[1:])
+        return self.reads_contents
+
     def written_tensors(self, args: tuple[Any, ...], kwargs: dict[str, Any]) -> list[torch.Tensor]:
         return tensors_in(args[at] if at < len(args) else kwargs.get(name) for at, name in self.written)
 

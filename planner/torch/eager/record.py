@@ -105,6 +105,7 @@ class PassNote:
     packed: Level = field(default_factory=Level)  # the sizes of all that autograd had saved before it
     snapshot: Snapshot | None = None  # of a stock block
     twins: Twins | None = None
+    renewals: int = 0  # of those two, after the block's settings had changed
     outer_nodes: int = 0  # of the user's own code, that a backward pass begins with
     op_bytes: int = 0  # the most that one op needed
     peak_at: str = ""

@@ -103,6 +103,7 @@ class Backward:
                 self._share(tape, restored_bytes - short_bytes - tape.largest_bytes)
         elif current.note is not None:
             self._make_room(tape, current.note, current.scale, restored_bytes, need_bytes)
+            missing = missing if tape.share_bytes is None else tape.missing()
         else:
             meter.expect(max(need_bytes, restored_bytes + 2 * tape.largest_bytes))
         if missing:
@@ -120,7 +121,8 @@ class Backward:
         if is_covered and note.share_bytes is None:
             need_bytes = min(need_bytes, max(replay_bytes, note.need.at(scale)))
         meter.make_room(need_bytes)
-        if note.share_bytes is not None and restored_bytes and meter.short_of(need_bytes):
+        if note.share_bytes is not None and meter.short_of(need_bytes):
+            self.room.drop_all_of(tape)  # the shares were sized for a tape that held nothing more
             tape.share_bytes, need_bytes = int(scale * note.share_bytes), note.need.at(scale)
         meter.expect(need_bytes)
 

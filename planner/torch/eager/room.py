@@ -239,6 +239,10 @@ class Room:
                 self._drop_root(maker, value, holders)
             self.freed_bytes += start_bytes - self.tracker.counted_bytes
 
+    def drop_all_of(self, tape: Tape) -> None:
+        while tape.rungs:
+            self._drop(tape, tape.rungs.pop().dropped)
+
     def _drop(self, tape: Tape, values: Sequence[int]) -> None:
         for value in tape.drop_all(values):
             self._lingering.append((tape.reference, value))

@@ -152,7 +152,7 @@ class Segments:
             return  # it has been cut or split
         with compat.overrides_off():
             template = borrowing.end_block(self.taper, current.note, run, result)
-        if recording is not None and template is not None:
+        if template is not None:
             borrowing.find_twins(current.note, run, template, self._twins, self.room.costs)
 
     # Tapes

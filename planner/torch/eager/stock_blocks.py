@@ -62,7 +62,12 @@ class Snapshot:
         self.modules = list(map(weakref.ref, modules))
         configs = {id(each): each for module in modules if hasattr(each := vars(module).get("config"), "__dict__")}
         self._attributes = [vars(each) for each in (*modules, *configs.values())]
-        containers = [item for table in self._attributes for item in table.values() if type(item) in _CONTAINERS]
+        containers = [
+            item
+            for table in self._attributes
+            for name, item in table.items()
+            if type(item) in _CONTAINERS and name not in compat.TABLES_THAT_NO_CALL_READS
+        ]
         self._empty = [item for item in containers if not item]  # most are tables of hooks
         self._live = [*self._attributes, *filter(None, containers)]
         self._copies = [item.copy() for item in self._live]
@@ -77,10 +82,23 @@ class Snapshot:
 
     @property
     def is_current(self) -> bool:
+        return self._is_like(self._live, self._copies)
+
+    def _is_like(self, live: list[Any], copies: list[Any]) -> bool:
         try:
-            return self._live == self._copies and not (any(self._empty) or compat.has_global_module_hooks())
+            return live == copies and not (any(self._empty) or compat.has_global_module_hooks())
         except (RuntimeError, ValueError):  # another tensor stands where one stood
             return False
+
+    @property
+    def differs_only_in_values(self) -> bool:
+        """Such as a dropout rate, or what a model adds to its configuration in its first step."""
+        count, absent = len(self._attributes), object()
+        for table, copy in zip(self._attributes, self._copies, strict=False):
+            changed = (item for name, item in table.items() if copy.get(name, absent) is not item)
+            if not all(isinstance(item, _SIMPLE) for item in changed):
+                return False
+        return self._is_like(self._live[count:], self._copies[count:])
 
     def forget_inner_wrappers(self) -> None:
         """Only a recorded step wraps the modules inside a block."""
@@ -186,9 +204,19 @@ def _add_layouts(items: Any, layout: list[Any], firsts: dict[int, int]) -> bool:
             layout += storage.nbytes(), storage.resizable()
         elif isinstance(item, _SIMPLE):
             layout += kind, item
+        elif _is_new_cache(item):
+            layout.append(kind)
         elif not ((kind is tuple or kind is list) and _add_layouts(item, layout, firsts)):
             return False
     return True
+
+
+def _is_new_cache(item: Any) -> bool:
+    """Transformers makes one by default, even in training. In its first pass, each layer only adds its own keys."""
+    if (type(item).__module__, type(item).__name__) != ("transformers.cache_utils", "DynamicCache"):
+        return False
+    layers = getattr(item, "layers", None)
+    return bool(layers) and not getattr(layers[-1], "is_initialized", True) and not getattr(item, "offloading", True)
 
 
 @dataclass

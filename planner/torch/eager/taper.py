@@ -361,7 +361,7 @@ class Taper:
         if cell.is_weight:
             tape.weight_bytes += cell.nbytes
             if tensor.requires_grad:
-                tape.trained.append(tensor if type(tensor) is Parameter or tensor._base is None else tensor._base)
+                tape.trained.append(tensor if type(tensor) is Parameter else _weight_behind(tensor))
         elif cell.origin is not None:
             tape.origins[value] = cell.origin
         elif before is None or cell.group & FIXED:
@@ -607,6 +607,11 @@ def _operand_for(tensor: Tensor, items: Any, found: list[Any]) -> Operand | None
             operand.is_repeated = True
             return operand  # type: ignore[no-any-return]
     return None
+
+
+def _weight_behind(tensor: Tensor) -> Tensor:
+    base = tensor if tensor._base is None else tensor._base
+    return getattr(base, "weight", base)
 
 
 def _has_generator(args: Any, kwargs: Any) -> bool:

@@ -96,7 +96,7 @@ class Watcher(compat.DispatchMode):
         if (call := self.known.get(key)) is None:
             if len(self.known) > _MOST_SIGNATURES:
                 self.known.clear()
-            call = self.known[key] = OpCall(info.type, operands, info.reads_contents)
+            call = self.known[key] = OpCall(info.type, operands, info.reads_contents_of(tensors))
         return call
 
     @contextmanager

@@ -15,6 +15,7 @@ from .expression import Expression, Leaf, RowOp, Rows, Weight, evaluate
 from .products import SharedWeight
 
 FEWEST_ROWS = 4
+DEFERRING_US = 100 * HOST_US  # for a stretch that runs in chunks, however few
 _OPS_IN_A_CHUNK = 16  # that pick its rows and gather its results, with the engine's start counted as a few
 _CAUTION = 1.1  # a footprint is scaled from a few rows
 _SMALLEST_CHUNK_BYTES = 5 * 2**19  # for the lowest peak: below it, calling the kernels takes longer than running them

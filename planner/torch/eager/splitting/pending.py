@@ -263,7 +263,10 @@ def fixed(tensor: torch.Tensor, small_bytes: int, is_saved: bool) -> torch.Tenso
     It is a copy if a write could go unnoticed, unless eager's backward reads the tensor, and so would see that write.
     """
     if tensor.requires_grad and torch.is_grad_enabled():
-        return _Alias.apply(tensor)
+        alias = _Alias.apply(tensor)
+        if isinstance(base := tensor if tensor._base is None else tensor._base, torch.nn.Parameter):
+            alias.weight = base  # so that a tape knows whose gradient it makes
+        return alias
     if isinstance(tensor if tensor._base is None else tensor._base, torch.nn.Parameter) or not has_storage(tensor):
         return tensor.detach()
     is_unguarded = not tensor.untyped_storage().resizable() or tensor.nbytes <= small_bytes

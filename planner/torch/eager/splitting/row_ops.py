@@ -9,6 +9,7 @@ from __future__ import annotations
 import inspect
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass, replace
+from functools import cache
 from math import prod
 from typing import Any
 
@@ -328,8 +329,11 @@ def _product(use: Use) -> Any:
     return use.narrow(made[0], source.shape[:-1])
 
 
+_signature = cache(inspect.signature)
+
+
 def _loss_arguments(use: Use) -> dict[str, Any]:
-    bound = inspect.signature(getattr(functional, use.name)).bind(*use.args, **use.kwargs)
+    bound = _signature(getattr(functional, use.name)).bind(*use.args, **use.kwargs)
     bound.apply_defaults()
     given = dict(bound.arguments)
     _require(use.function is getattr(functional, use.name) and given.pop("size_average") is given.pop("reduce") is None)

@@ -244,7 +244,11 @@ class Splitter:
         def time_us(count: int) -> float:
             kept_bytes = footprint.saved_bytes * (count - 1) // count * (not is_summed)
             short_bytes = eager_bytes + kept_bytes + fitting[count] - limit_bytes
-            return (count - 1) * each_us + (0.0 if is_in_block else room.cost_us(short_bytes))
+            return (
+                (count - 1) * each_us
+                + (count > 1) * counts.DEFERRING_US
+                + (0.0 if is_in_block else room.cost_us(short_bytes))
+            )
 
         return min(sorted(fitting), key=time_us)
 
@@ -273,8 +277,8 @@ class Splitter:
         host = self.host
         if not pending.is_made and any(site.count != 1 for site in pending.sites):
             self.rules.on_whole(pending.sites[0].path, pending.nbytes)
-        for site in pending.sites if host.depth and host.taper.is_in_block else ():
-            if self.log.chunk_rows.get(site.key) == WHOLE:
+        for site in pending.sites if host.depth else ():
+            if self.log.chunk_rows.get(site.key) == WHOLE and site.key[:2] == host.segments.key[1:3]:
                 self.log.chunk_rows[site.key] = None  # later steps need not defer it, and their passes stay the same
         with host.resumed((pending.nbytes, pending.nbytes)), self._suspended():
             yield
