@@ -28,7 +28,7 @@ from torch import nn
 from .. import compat
 from .op_info import is_plain, tensors_in
 from .replay import Ambient, Call, Operand
-from .tape import Tape
+from .tape import Tape, layout_of
 
 _STOCK_LIBRARIES = frozenset(
     ["bitsandbytes", "diffusers", "kernels", "liger_kernel", "peft", "timm", "torch", "torchvision", "transformers"]
@@ -144,7 +144,7 @@ class Template:
     made_bytes: int
     largest_bytes: int
     roots: list[tuple[int, int]]  # each value, and its place among the block's tensors
-    packs: list[tuple[int | None, int]]  # for each saved tensor in turn: its value, if it has one, and its size
+    packs: list[tuple[int | None, int, Any]]  # for each saved tensor in turn: its value if any, its size and its layout
     results: list[tuple[int, int]]  # each value that the block returns, and its place among the results
     draws: dict[int, int]  # the calls that may draw, by the number of saved tensors at which the generators are ready
     structures: dict[Any, Any] = field(default_factory=dict)  # by the roots that are free
@@ -181,7 +181,10 @@ def template_of(tape: Tape, tensors: Sequence[torch.Tensor], result: Any) -> Tem
     for place, tensor in enumerate(tensors_in([result])):
         if (cell := tape.tracker.get(tensor.untyped_storage())) and cell.tape is tape.reference and cell.value in made:
             results.append((cell.value, place))
-    packs = [(value if value in tape.saved else None, size) for value, size in tape.packs]
+    packs: list[tuple[int | None, int, Any]] = []
+    for value, size, reference in tape.packs:
+        handle = reference() if value in tape.saved else None
+        packs.append((value if value in tape.saved else None, size, () if handle is None else layout_of(handle.tensor)))
     calls, flows, sizes = list(tape.calls), list(tape.flows), list(tape.sizes)
     return Template(calls, flows, sizes, tape.made_bytes, tape.largest_bytes, roots, packs, results, draws)
 

@@ -14,6 +14,9 @@ cdef class Handle:
     cdef object __weakref__
 
 
+cpdef tuple layout_of(view)
+
+
 @cython.final
 cdef class Tape:
     cdef public Tracker tracker

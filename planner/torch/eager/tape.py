@@ -38,9 +38,13 @@ class Handle:
         self.given_id = given_id  # of the tensor that autograd gave, of which `tensor` may be a detached one
         self.tape: Tape | None = None
         self.value = 0  # once it has been dropped
-        self.layout: tuple[Any, ...] = ()  # likewise
+        self.layout: tuple[Any, ...] = ()  # likewise, or from the start on a borrowed tape
         self.is_lent = False  # its tensor was made again for one backward pass of several, and goes once it is read
         self.is_result = False  # of its tape, and so an input of a later one
+
+
+def layout_of(view: Any) -> tuple[Any, ...]:
+    return view.shape, view.stride(), view.storage_offset(), view.dtype
 
 
 class Tape:
@@ -53,7 +57,7 @@ class Tape:
         self.calls: list[Any] = []
         self.flows: list[Any] = []
         self.sizes: list[int] = []  # by value
-        self.packs: list[tuple[int | None, int]] = []  # for each tensor that autograd has saved: its value and its size
+        self.packs: list[tuple[int | None, int, Any]] = []  # for each saved tensor: its value, size and handle
         self.draws: dict[int, tuple[int, int]] = {}  # by call: how many had been saved before and after it
         self.template: Any = None  # that it has borrowed
         self.made_bytes = self.largest_bytes = self.root_bytes = self.weight_bytes = 0
@@ -119,8 +123,8 @@ class Tape:
                     break
             else:
                 for handle in handles:
-                    view: Any = handle.tensor
-                    handle.layout = view.shape, view.stride(), view.storage_offset(), view.dtype
+                    if not handle.layout:
+                        handle.layout = layout_of(handle.tensor)
                     handle.value, handle.tensor = value, None
                 self.dropped.append(value)
                 self.dropped_bytes += self.sizes[value]

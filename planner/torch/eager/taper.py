@@ -506,7 +506,7 @@ class Taper:
                 continue
             cell = self.tracker.get(storage)
             self.packed_bytes += size
-            tape.packs.append((None, size))
+            tape.packs.append((None, size, None))
             if (cell is not None and cell.is_weight) or type(tensor) is Parameter:
                 self.packed_weight_bytes += size
                 continue
@@ -525,11 +525,12 @@ class Taper:
                 if cell.is_exposed or not storage.resizable() or tensor._version != handle.version:
                     continue
                 value = self._read(tape, tensor, storage)
-            cell.is_saved, tape.packs[-1] = True, (value, size)
+            reference = _reference(handle)
+            cell.is_saved, tape.packs[-1] = True, (value, size, reference)
             if value in tape.saved:
-                tape.saved[value].append(_reference(handle))
+                tape.saved[value].append(reference)
             elif self.is_taping and not cell.is_weight:
-                tape.saved[value] = [_reference(handle)]
+                tape.saved[value] = [reference]
                 if value not in tape.held:
                     tape.held[value], tape.versions[value] = tensor, handle.version
 
@@ -572,14 +573,14 @@ class Taper:
         packs, expected, self._draws = self.packs, template.packs, {}
         is_alike = len(packs) == len(expected)
         for number in range(len(packs) if is_alike else 0):
-            handle, (value, size) = packs[number], expected[number]
+            handle, (value, size, layout) = packs[number], expected[number]
             tensor: Any = handle.tensor
             if tensor.nbytes != size:
                 is_alike = False
                 break
             if value is None:
                 continue
-            handle.tape = tape
+            handle.tape, handle.layout = tape, layout
             if value in tape.saved:
                 tape.saved[value].append(_reference(handle))
                 continue
@@ -590,6 +591,8 @@ class Taper:
                 cell.tape, cell.value, cell.version = tape.reference, value, handle.version
                 is_alike = is_alike and cell.nbytes == tape.sizes[value]
         if not is_alike:
+            for handle in packs:
+                handle.layout = ()
             self.pin_tape()
             self.bind_packs()
             self.tracker.find_all(results)
