@@ -438,6 +438,26 @@ def untraced(function: Function, callees_too: bool = True) -> Function:
     return function
 
 
+set_compiler: Callable[[Any], Any] = torch._C._dynamo.eval_frame.set_eval_frame
+
+
+@untraced
+def active_compiler() -> Any:
+    """What `torch.compile` hands each new frame to. None outside it."""
+    return torch._C._dynamo.eval_frame.get_eval_frame_callback() or None
+
+
+def compiled_by(compiler: Any, call: Callable[..., Any], /, *args: Any, **kwargs: Any) -> Any:
+    outer = set_compiler(compiler)
+    try:
+        return call(*args, **kwargs)
+    finally:
+        set_compiler(outer)
+
+
+untraced(compiled_by, callees_too=False)
+
+
 class DispatchMode(TorchDispatchMode):  # type: ignore[misc]
     """A mode under which compiled code still compiles. Its handler must be `untraced`."""
 
@@ -765,6 +785,11 @@ def has_hooks(module: Any) -> bool:
 
 def has_global_module_hooks() -> bool:
     return bool(torch.nn.modules.module._has_any_global_hook())
+
+
+def function_in_backward() -> Any:
+    """The autograd.Function whose backward is running, if any."""
+    return getattr(current_node(), "_forward_cls", None)
 
 
 def is_in_python_backward() -> bool:

@@ -6,6 +6,8 @@ import threading
 import weakref
 from collections.abc import Callable, Mapping, Sequence
 from contextlib import ExitStack
+from dataclasses import replace
+from functools import partial
 from typing import Any
 
 import torch
@@ -63,6 +65,7 @@ def _model_has_gone(reference: weakref.ref[Attachment]) -> None:
     """The runtime is in reference cycles, and must not keep the weights until the next collection."""
     if (attachment := reference()) is not None:
         attachment.runtime.state.read(attachment.models())
+        attachment.runtime.switches.find(module for model in attachment.models() for module in model.modules())
         if not attachment.models():
             stand_ins.leave(weakref.ref(attachment.runtime))
 
@@ -130,6 +133,7 @@ class Attachment:
             for path, module in model.named_modules(seen, prefix=str(number) if len(runtime.models) > 1 else ""):
                 self._add(module, self._place_of(module, path, *blocks.get(module, (None, []))), module in inside)
         self._ids, self._has_changed = set(map(id, seen)), False
+        runtime.switches.find(seen)
         for call in self._outer:
             call.install()
 
@@ -226,7 +230,11 @@ class _Call:
         if runtime.thread != threading.get_ident() or runtime.open is None:
             runtime.note_other_thread()
             return call(*args, **kwargs)
-        return runtime.open.step.call_part(module, self.place, call, args, kwargs)
+        place = self.place
+        # Dynamo passes over PyTorch's own modules, which are better off on a tape.
+        if runtime.compiler is not None and place.block is not None and not self.kind.__module__.startswith("torch.nn"):
+            place, call = replace(place, is_compiled=True), partial(compat.compiled_by, runtime.compiler, call)
+        return runtime.open.step.call_part(module, place, call, args, kwargs)
 
     @compat.untraced
     def _present_place(self) -> Place:

@@ -30,6 +30,15 @@ def run_function(
     """With a context, `run` is only the forward, and autograd has yet to pack what that saves."""
     if taper.inside or taper.tape is None:
         return run()
+    outer = taper.function
+    try:
+        taper.function = outer or kind
+        return _taped(taper, kind, args, kwargs, run, context)
+    finally:
+        taper.function = outer
+
+
+def _taped(taper: Taper, kind: Any, args: Any, kwargs: dict[str, Any], run: Callable[[], Any], context: Any) -> Any:
     is_vouched_for = taper.listener.may_rerun_by_name(kind.__name__)
     takes_anything = is_vouched_for or is_known_library(kind.__module__) or compat.is_compiled_function(kind)
     reach = Reach.ARGUMENTS if is_vouched_for else reach_of_function(kind)

@@ -136,6 +136,11 @@ def is_plain(tensor: torch.Tensor) -> bool:
     return not (tensor.is_conj() or tensor.is_neg() or tensor.is_nested or tensor.is_quantized)
 
 
+def is_partitioned(tensor: torch.Tensor) -> bool:
+    """Whether it is a weight of DeepSpeed's ZeRO-3 or a view of one. That is whole only during its module's passes."""
+    return hasattr(tensor if tensor._base is None else tensor._base, "ds_id")
+
+
 def mapped(item: Any, kind: Any, change: Callable[[Any], Any]) -> Any:
     """As a pytree map, which leaves a reference cycle that keeps tensors alive until the next collection."""
     if isinstance(item, kind):

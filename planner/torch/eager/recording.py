@@ -169,8 +169,8 @@ class Recording:
         if total > self._highest_bytes and place:
             self._highest_bytes, note.peak_at = total, place
 
-    def ran(self, call: OpCall) -> None:
-        self.sample(call.workspace_bytes, call.type)
+    def ran(self, call: OpCall, place: str) -> None:
+        self.sample(call.workspace_bytes, place)
         if call.reads_contents:
             self._block_frame = None
         if (note := self.note) is not None and not self.is_restoring:

@@ -40,7 +40,7 @@ class Unpacker:
             tensor = self._fetch(handle, tape)
         if tensor._version != handle.version:  # type: ignore[union-attr]
             compat.unchanged((tensor, handle.version))
-        return tensor
+        return _view_of(tensor, *handle.layout) if handle.is_view_of_weight else tensor
 
     def _fetch(self, handle: Handle, tape: Tape) -> Any:
         backward = self.backward
@@ -63,6 +63,10 @@ class Unpacker:
             if handle.is_lent:
                 handle.tensor = None
         return tensor
+
+
+def _view_of(weight: Any, shape: Any, strides: Any, offset: int) -> torch.Tensor:
+    return weight.detach().as_strided(shape, strides, weight.storage_offset() + offset)
 
 
 class Backward:

@@ -94,6 +94,7 @@ class Room:
             tape.largest_bytes,
             tape.measures or (tape.root_bytes, tape.largest_bytes, tape.made_bytes),
             origins,
+            tape.untaped_bytes,
         )
         tape.flows, tape.packs, tape.template = [], [], None
         for value in tape.held.keys() - structure.useful - structure.free:

@@ -34,6 +34,7 @@ from .shared import Shared
 from .splitting.sites import MOST_CHUNKS, SplitRules
 from .state import State
 from .step import Step
+from .switches import Switches
 from .tracker import FIXED, Tracker
 from .update import Update
 
@@ -71,6 +72,7 @@ class _Open:
     history: History
     outlook: Outlook
     thread: int
+    keeps_checkpoints: bool  # as it began
     whole: tuple[str, int] | None = None  # the latest wide result that the user's code has read whole
 
 
@@ -86,6 +88,7 @@ class Runtime:
         self.paths: list[str] = []
         self.block_paths: set[str] = set()
         self.has_units = False
+        self.switches = Switches()
         self.before_step: Callable[[], None] = lambda: None
         self.before_backward: Callable[[], None] = lambda: None
         self.wrap_every_module: Callable[[bool], None] = lambda _: None
@@ -97,6 +100,7 @@ class Runtime:
         self.histories: dict[Any, History] = defaultdict(History)
         self.open: _Open | None = None
         self.thread: int | None = None  # that is inside a call of the model
+        self.compiler: Any = None  # that `torch.compile` has on around that call
         self.update = Update(self.state)
         self._unjudged: tuple[History, Record] | None = None
         self._collective_bytes = 0
@@ -126,11 +130,20 @@ class Runtime:
         """For a call from outside it."""
         if (step := self._step_for(module, place(), args, kwargs)) is None:
             return call(*args, **kwargs)
+        # One graph of the whole model would leave nothing to plan. So each block is compiled, and nothing else.
+        compiler = compat.active_compiler() if self.block_paths and place().block is None else None
         try:
-            self.thread = threading.get_ident()
+            self.thread, self.compiler = threading.get_ident(), compiler
+            if compiler is not None:
+                compat.set_compiler(None)
+            if step.may_drop():
+                self.switches.give_way()
             return step.call_model(module, place(), call, args, kwargs)
         finally:
-            self.thread = None
+            self.thread = self.compiler = None
+            self.switches.restore()
+            if compiler is not None:
+                compat.set_compiler(compiler)
 
     @compat.untraced
     def _step_for(self, module: nn.Module, place: Place, args: Any, kwargs: Any) -> Step | None:
@@ -222,7 +235,8 @@ class Runtime:
                 outlook = outlook._replace(limit_bytes=None)  # it depends on what this step will show
             elif record is not None and not is_new_size and outlook.limit_bytes is not None:
                 history.note_retry(record)
-        return _Open(self._new_step(shared, mode, record, history, outlook), history, outlook, threading.get_ident())
+        step = self._new_step(shared, mode, record, history, outlook)
+        return _Open(step, history, outlook, threading.get_ident(), self.switches.stay_on)
 
     def _take_stock(self, shared: Shared, inputs: list[torch.Tensor], gradients: list[torch.Tensor]) -> int:
         """Count what is held as a step begins. Gives the bytes of the weights and of the optimizers' state."""
@@ -263,7 +277,7 @@ class Runtime:
         room.small_bytes = min(2**16, max(2**10, (aim_bytes or 0) // 4096))
         room.stride = int(max(len(self.block_paths), record.ranks if record else 0) ** 0.5) + 1
         room.stride = 1 if self.keeps_block_inputs else room.stride
-        shared.weight_shapes = self.state.shapes
+        shared.weight_shapes, shared.has_partitioned_weights = self.state.shapes, self.state.is_partitioned
         shared.guards.vectors = Vectors((), room.tracker.device) if self.has_units else self.state.vectors
         shared.guards.begin_step(
             aim_bytes or outlook.start_bytes, () if mode is Mode.EAGER or self.has_units else self.state.storages
@@ -292,7 +306,7 @@ class Runtime:
             where = resident.device_of(self.state.weights, tensors)
             if self.shared is None or where != self.shared.device.torch_device:
                 device = self._given_device or devices.device_for(where)
-                self.shared, self.state.is_stale = Shared(device, self.patterns), True
+                self.shared, self.state.is_stale = Shared(device, self.patterns, self.switches), True
                 self.histories.clear()
                 self.budget_bytes = self.request.budget_bytes
         return self.shared
@@ -470,6 +484,8 @@ class Runtime:
         self.update.abandon()
         if current is None:
             return
+        if current.keeps_checkpoints != self.switches.stay_on:
+            self.histories.clear()
         step, start_s = current.step, time.perf_counter()
         step.is_closed, recording, record = True, step.meter.recording, step.meter.record
         if recording is not None:
@@ -482,7 +498,7 @@ class Runtime:
             current.history.mode = step.meter.mode if step.meter.mode is Mode.CAREFUL else current.history.mode
             return
         current.history.mode = step.meter.mode
-        if recording is not None and recording.notes:
+        if recording is not None and recording.notes and current.keeps_checkpoints == self.switches.stay_on:
             record = self._keep_record(current)
         if step.has_finished_backward:
             self.steps_by_mode[step.meter.mode] += 1

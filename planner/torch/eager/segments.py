@@ -37,7 +37,7 @@ class Segments:
     def __init__(self, shared: Shared, meter: Meter) -> None:
         self.shared, self.room, self.meter = shared, shared.room, meter
         self.taper = Taper(self.room.tracker, shared.device, self)
-        self.taper.observer = meter.recording
+        self.taper.observer, self.taper.has_partitioned_weights = meter.recording, shared.has_partitioned_weights
         self.taping = TapingMode(self.taper)
         self.defer: Callable[[Any, str, Any, Any], torch.Tensor | None] = lambda *_: None
         self.calls: Counter[str] = Counter()
@@ -47,7 +47,7 @@ class Segments:
         self.unit = self.rank = 0
         self.scale = 0.0  # of the latest segment over its record
         self.trained_bytes = 0  # of the weights that closed tapes have read, in a recorded step
-        self._units = 0
+        self._units, self._is_of_block = 0, False  # the latter is of the open tape
         self._paused: Tape | None = None
         self._last_like: dict[Any, tuple[float, Structure | None]] = {}  # the scale and structure of the latest
         self._twins: list[Twins] = []
@@ -182,7 +182,8 @@ class Segments:
         like = like if note is None or note.segment is None else note.segment.structure
         meter.prepare(current, 0 if note is None or meter.recording is not None else _forward_need(note, current.scale))
         tape = Tape(self.room.tracker, key, key.path, self.rank, self.unit, self.shared.device.stream())
-        taper.open(tape, like.spares if like else (), self.block is not None)
+        self._is_of_block = self.block is not None
+        taper.open(tape, like.spares if like else (), self._is_of_block)
         if meter.recording is not None and note is not None:
             note.packed, taper.alarm_calls = self.packed(), 0
         else:
@@ -212,6 +213,8 @@ class Segments:
             note.segment = segment
             note.spare_bytes = segment.bytes_of(segment.structure.makers.keys() & taper.spares)
             self.trained_bytes += sum(weight.numel() * weight.itemsize for weight in tape.trained)
+            if current.key.piece == 0 and self._is_of_block:
+                self.shared.switches.weigh(segment, note.given[-1], (meter.limit_bytes or 0) - meter.start_bytes)
         elif note.segment is not None:
             self.scale = current.scale = scale_between(segment.measures, note.segment.measures)
             meter.judge(current)

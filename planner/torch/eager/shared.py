@@ -12,16 +12,18 @@ from .op_calls import OpCall
 from .patterns import Patterns
 from .restoring import Unpacker
 from .room import Room
+from .switches import Switches
 from .tracker import Tracker
 
 MOST_CALLS = 1024  # with no backward pass
 
 
 class Shared:
-    def __init__(self, device: RuntimeDevice, patterns: Patterns) -> None:
+    def __init__(self, device: RuntimeDevice, patterns: Patterns, switches: Switches) -> None:
         self.device = device
         self.room = Room(Tracker(device.torch_device), Costs(device.rates()), patterns)
         self.unpacker, self.guards = Unpacker(self.room), Guards(self.room)
+        self.switches, self.has_partitioned_weights = switches, False
         self.op_calls: dict[Any, OpCall] = {}
         self.weight_shapes: frozenset[tuple[int, ...]] = frozenset()
         # The sequence numbers of the autograd nodes that each call of the model has made. Some are of earlier steps.

@@ -13,6 +13,7 @@ from torch import nn
 from .. import compat
 from . import resident
 from .backups import Vectors
+from .op_info import is_partitioned
 from .tracker import FIXED, Tracker
 
 
@@ -25,7 +26,7 @@ class State:
         # Those that have stepped, each with the temporaries of its update.
         self.optimizers: weakref.WeakKeyDictionary[Any, int] = weakref.WeakKeyDictionary()
         self.ddp: Any = lambda: None
-        self.is_stale = True
+        self.is_stale, self.is_partitioned = True, False
         # Weak references to those of the weights and buffers, each with the number of these that lie in it.
         self.storages: list[tuple[Any, int]] = []
         self.shapes: frozenset[tuple[int, ...]] = frozenset()  # of the weights, and of their transposes
@@ -37,7 +38,7 @@ class State:
         weights = list({id(each): each for model in models for each in model.parameters()}.values())
         if self.weights and not all(isinstance(each, nn.Parameter) for each in weights):
             return  # `functional_call` has lent it others
-        self.weights = weights
+        self.weights, self.is_partitioned = weights, any(map(is_partitioned, weights))
         self.buffers = list({id(each): each for model in models for each in model.buffers()}.values())
         self.is_stale = True
 

@@ -193,11 +193,15 @@ class Step:
         return compat.next_sequence_nr()
 
     @compat.untraced
-    def _hooks(self) -> Any:
+    def may_drop(self) -> bool:
         """Under someone else's hooks, such as a checkpoint around the model, what is saved is their affair."""
         present = compat.saved_tensor_hooks()
         is_ours = present is None or isinstance(getattr(present[0], "__self__", None), Counting)
-        self.taper.begin_call_of_model(is_ours and compat.may_hook_saved_tensors(), self.room.small_bytes)
+        return is_ours and compat.may_hook_saved_tensors()
+
+    @compat.untraced
+    def _hooks(self) -> Any:
+        self.taper.begin_call_of_model(self.may_drop(), self.room.small_bytes)
         return saved_tensors_hooks(self.taper.pack, self.shared.unpacker) if self.taper.has_hooks else _NOTHING
 
     @compat.untraced
@@ -252,9 +256,12 @@ class Step:
                 self.backward.evict(need_bytes)
 
     def _after_op(self, call: OpCall) -> None:
+        function = self.taper.function or compat.function_in_backward()
+        is_named = function is not None and not hasattr(function, "is_transparent")  # ours mean nothing to a user
+        place = f"{call.type} of {function.__name__}" if is_named else call.type
         if self.meter.recording is not None:
-            self.meter.recording.ran(call)
-        self.meter.note_peak(self.room.tracker.live_bytes + call.workspace_bytes, call.type)
+            self.meter.recording.ran(call, place)
+        self.meter.note_peak(self.room.tracker.live_bytes + call.workspace_bytes, place)
 
     # Backward
 

@@ -117,6 +117,7 @@ class Segment:
     largest_bytes: int
     measures: tuple[int, ...]  # the temporaries of its passes grow no faster than the fastest of these
     origins: Mapping[int, tuple[int, int]]  # of its roots: the serial of the tape that made each, and its value there
+    untaped_bytes: int  # of the saved tensors that are no value of it, such as a DTensor
 
     def path_of(self, call: int) -> str:
         if (paths := self.structure.paths) is None:

@@ -10,7 +10,7 @@ cdef class Handle:
     cdef public object tensor, layout
     cdef public Tape tape
     cdef public long long value, version, given_id
-    cdef public bint is_lent, is_result
+    cdef public bint is_lent, is_result, is_view_of_weight
     cdef object __weakref__
 
 
@@ -21,7 +21,7 @@ cpdef tuple layout_of(view)
 cdef class Tape:
     cdef public Tracker tracker
     cdef public object segment, template, key, path, stream, reference, measures, rungs, share_bytes, backup
-    cdef public long long rank, unit, run, made_bytes, largest_bytes, root_bytes, weight_bytes, dropped_bytes
+    cdef public long long rank, unit, run, made_bytes, largest_bytes, root_bytes, weight_bytes, untaped_bytes, dropped_bytes
     cdef public list calls, flows, packs, sizes, free, trained, outsiders, dropped
     cdef public dict draws, held, versions, saved, origins, suspects, dropped_roots, takers
     cdef object __weakref__

@@ -41,6 +41,13 @@ class Handle:
         self.layout: tuple[Any, ...] = ()  # likewise, or from the start on a borrowed tape
         self.is_lent = False  # its tensor was made again for one backward pass of several, and goes once it is read
         self.is_result = False  # of its tape, and so an input of a later one
+        self.is_view_of_weight = False  # which is its tensor
+
+    def follow(self, weight: torch.Tensor) -> None:
+        """Its tensor is a view of this weight, whose storage will be another by backward."""
+        shape, strides, offset, _ = layout_of(self.tensor)
+        self.tensor, self.is_view_of_weight = weight, True
+        self.layout = shape, strides, offset - weight.storage_offset()
 
 
 def layout_of(view: Any) -> tuple[Any, ...]:
@@ -60,7 +67,7 @@ class Tape:
         self.packs: list[tuple[int | None, int, Any]] = []  # for each saved tensor: its value, size and handle
         self.draws: dict[int, tuple[int, int]] = {}  # by call: how many had been saved before and after it
         self.template: Any = None  # that it has borrowed
-        self.made_bytes = self.largest_bytes = self.root_bytes = self.weight_bytes = 0
+        self.made_bytes = self.largest_bytes = self.root_bytes = self.weight_bytes = self.untaped_bytes = 0
         self.measures: tuple[int, ...] = ()  # of a chunk, whose size its rows tell better than its values do
 
         self.held: dict[int, torch.Tensor] = {}

@@ -14,8 +14,9 @@ cdef bint _is_view(result, source) except -1
 cdef class Taper:
     cdef public Tracker tracker
     cdef public Tape tape
-    cdef public object device, listener, observer, mark, spares, inside, applying, deferred_widths
+    cdef public object device, listener, observer, mark, spares, inside, function, applying, deferred_widths
     cdef public bint has_hooks, is_taping, tapes_without_grad, is_in_block, is_self_contained, may_draw, may_defer, is_cut_due
+    cdef public bint has_partitioned_weights
     cdef public long long alarm_bytes, alarm_size, alarm_calls, small_bytes, packed_bytes, packed_weight_bytes
     cdef public list packs
     cdef dict _draws, _switches, _ambients

@@ -21,7 +21,7 @@ from torch.nn import Parameter
 
 from .. import compat
 from .device import RuntimeDevice
-from .op_info import has_storage, is_plain, tensors_in
+from .op_info import has_storage, is_partitioned, is_plain, tensors_in
 from .replay import Ambient, GeneratorState, Operand, copy_of
 from .tape import Handle, Tape
 from .tracker import FIXED, Cell, Tracker
@@ -95,7 +95,7 @@ class Taper:
         # Whether every call so far is on the tape, and none has written to anything that the tape did not make.
         self.is_self_contained = False
         self.may_draw = True
-        self.may_defer = False
+        self.may_defer = self.has_partitioned_weights = False
         self.deferred_widths: Collection[int] | None = None  # None for any
         self.mark: str | None = None
         self.spares: Collection[int] = ()
@@ -105,6 +105,7 @@ class Taper:
         self.packed_bytes = self.packed_weight_bytes = 0
         # While it is set, calls are parts of something larger, and only what they write or expose is passed to it.
         self.inside: Callable[[Traits, list[Tensor]], None] | None = None
+        self.function: Any = None  # the outermost autograd.Function that is running
         self.applying: Any = None  # the autograd.Function whose `apply` has come through our stand-in
         self.packs: list[Handle] = []  # not yet bound to values
         self._draws: dict[int, int] = {}  # as the template that is being borrowed has them
@@ -314,7 +315,7 @@ class Taper:
 
     def _read(self, tape: Tape, tensor: Tensor, storage: torch.UntypedStorage) -> int:
         """The value of a tensor that this tape has not met, or that has to be looked at more closely."""
-        if type(tensor) is not Parameter and not is_plain(tensor):
+        if (type(tensor) is not Parameter and not is_plain(tensor)) or is_partitioned(tensor):
             raise Untapeable
         cell = self.tracker.find(storage)
         if cell.is_weight and cell.version != tensor._version and tensor.requires_grad and cell.uses():
@@ -485,6 +486,8 @@ class Taper:
         # Detached, or a saved result would keep its own graph alive. A weight is no result of any op.
         is_weight = type(tensor) is Parameter or type(tensor._base) is Parameter
         handle = Handle(tensor if is_weight else tensor.detach(), tensor._version, id(tensor))
+        if is_weight and self.has_partitioned_weights and tensor._base is not None and is_partitioned(tensor):
+            handle.follow(tensor._base)
         if self.tape is not None:
             self.packs.append(handle)
         if self._draws and len(self.packs) in self._draws:
@@ -518,7 +521,8 @@ class Taper:
                 self.tracker.find(storage)
                 continue
             elif not (self.is_taping and is_plain(tensor)):
-                self.tracker.find_all([tensor])
+                for cell in self.tracker.find_all([tensor]):
+                    tape.untaped_bytes += 0 if cell.is_weight else cell.nbytes
                 continue
             else:
                 cell = self.tracker.find(storage)

@@ -234,6 +234,9 @@ class _Attach(torch.autograd.Function):  # type: ignore[misc]
         if gradient is None:
             return (None,) * len(context.needs_input_grad)
         gradient = gradient.movedim(1, -1) if pending.is_transposed else gradient
-        count = pending.sites[0].count or 1
-        found = chunks.gradients_of(pending.rows, pending.row_count, count, gradient.reshape(pending.row_count, -1))
+        count, shape = pending.sites[0].count or 1, [pending.row_count, -1]
+        if pending.stack_axis is not None:
+            gradient = gradient.movedim(pending.stack_axis, -1)
+            shape.append(gradient.shape[-1])
+        found = chunks.gradients_of(pending.rows, pending.row_count, count, gradient.reshape(shape))
         return None, *(each for leaf, each in found if leaf.tensor.requires_grad)

@@ -80,6 +80,7 @@ class Pending:
         self.sites: list[Site] = sorted(sites, key=lambda site: not site.with_grad)  # a student's before a teacher's
         self.serial = next(_SERIALS)
         self.is_transposed = False  # its columns are its second axis, as `cross_entropy` takes them
+        self.stack_axis: int | None = None  # if it is several wide tensors, which each row then has side by side
         self.base: Pending | None = None  # whose storage it would share
         self.value: torch.Tensor | None = None
         # For each use in chunks with a gradient: what was evaluated, and the parts of that over this call's storage.
@@ -101,7 +102,12 @@ class Pending:
 
     @property
     def row_count(self) -> int:
-        return int(prod(self.shape) // self.shape[1 if self.is_transposed else -1])
+        shape = [size for axis, size in enumerate(self.shape) if axis != self.stack_axis]
+        return int(prod(shape) // shape[1 if self.is_transposed else -1])
+
+    @property
+    def is_by_rows(self) -> bool:
+        return not self.is_transposed and self.stack_axis is None
 
     @property
     def nbytes(self) -> int:

@@ -54,7 +54,7 @@ class Use:
 
     @property
     def subject(self) -> Pending:
-        _require(isinstance(first := self.args[0], Pending) and not first.is_transposed)
+        _require(isinstance(first := self.args[0], Pending) and first.is_by_rows)
         return first  # type: ignore[no-any-return]
 
     @property
@@ -109,7 +109,7 @@ def _no_rows(pending: Pending) -> torch.Tensor:
         return torch.empty((0, pending.shape[-1]), dtype=pending.dtype, device=pending.sites[0].device)
 
 
-def _tried(run: Callable[..., Any], samples: Sequence[torch.Tensor]) -> Any:
+def _tried(run: Callable[..., Any], samples: Sequence[Any]) -> Any:
     """On no rows at all, which gives the result's type and width."""
     with torch.no_grad(), compat.modes_off():
         return run(*samples)
@@ -133,7 +133,7 @@ def _by_rows(tensor: Any, shape: Sequence[int], has_columns: bool = True) -> tup
     """An operand of a result of this shape, and a sample of it."""
     lead = tuple(shape[:-1] if has_columns else shape)
     if isinstance(tensor, Pending):
-        _require(has_columns and not tensor.is_transposed and tuple(tensor.shape[:-1]) == lead)
+        _require(has_columns and tensor.is_by_rows and tuple(tensor.shape[:-1]) == lead)
         return tensor.rows, _no_rows(tensor)
     _require(is_plain(tensor))
     own_lead, tail = (tensor.shape[:-1], tuple(tensor.shape[-1:])) if has_columns else (tensor.shape, ())
@@ -155,7 +155,7 @@ def _pointwise(use: Use) -> Any:
     return use.wide(RowOp(run, inputs, use.modes), shape, _tried(run, samples).dtype)
 
 
-def _in_place(use: Use) -> Any:
+def _in_place(use: Use, function: Any = None) -> Any:
     """The tensor takes on a new expression, if nothing else in use shares its storage or may have saved it."""
     subject = use.subject
     family = (subject.base or subject).later()
@@ -164,10 +164,48 @@ def _in_place(use: Use) -> Any:
     _require(not any(each.requires_grad for each in use.tensors.values() if isinstance(each, torch.Tensor)))
     _require(len(use.operands) == 1 and torch.is_grad_enabled() == subject.modes.with_grad)
     name = use.name.replace("__i", "__") if use.name.startswith("__i") else use.name.removesuffix("_")
-    made = _pointwise(replace(use, function=use.function if name == use.name else getattr(torch.Tensor, name)))
+    function = function or (use.function if name == use.name else getattr(torch.Tensor, name))
+    made = _pointwise(replace(use, function=function))
     _require((made.shape, made.dtype) == (subject.shape, subject.dtype))
     made.tensor = subject.tensor
     return made
+
+
+def _assign(use: Use) -> Any:
+    """A number to some columns of every row, as in `scores[..., banned] = -inf`."""
+    _, index, number = use.args
+    *rows, columns = index
+    _require(isinstance(index, tuple) and type(number) in (int, float))
+    _require(all(entry is ... or (isinstance(entry, slice) and entry == slice(None)) for entry in rows))
+    _require(... in rows or len(index) == len(use.subject.shape))
+    _require(isinstance(columns, list | slice | torch.Tensor) or type(columns) is int)
+    is_assigned = torch.zeros(use.subject.shape[-1], dtype=torch.bool, device=use.subject.sites[0].device)
+    _require(not isinstance(columns, torch.Tensor) or columns.dim() < 2)
+    is_assigned[columns] = True
+    return _in_place(replace(use, args=(use.subject, is_assigned, number)), torch.Tensor.masked_fill)
+
+
+def _stack(use: Use) -> Any:
+    """Only a reduction over the new axis can follow in chunks, as for a mixture of two distributions."""
+    parts, axis = use.args[0], use.argument(1, "dim", 0)
+    _require(all(isinstance(part, Pending) and part.is_by_rows for part in parts) and use.kwargs.keys() <= {"dim"})
+    _require(len({(part.shape, part.dtype) for part in parts}) == 1)
+    shape, modes = list(parts[0].shape), replace(use, args=tuple(parts)).modes
+    _require(-len(shape) - 1 <= axis <= len(shape))
+    shape.insert(axis := axis % (len(shape) + 1), len(parts))
+    rows = RowOp(lambda *chunks: torch.stack(chunks, -1), tuple(part.rows for part in parts), modes)
+    pending = Pending((use.function, use.args, use.kwargs), rows, shape, parts[0].dtype, modes)
+    pending.stack_axis = axis
+    return pending
+
+
+def _across_stack(use: Use) -> Any:
+    stack, axis = use.args[0], use.argument(1, "dim")
+    _require(use.name in ("amax", "amin", "logsumexp", "mean", "sum") and len(use.args) + len(use.kwargs) == 2)
+    _require(type(axis) is int and axis in (stack.stack_axis, stack.stack_axis - len(stack.shape)))
+    function, shape = use.function, [size for at, size in enumerate(stack.shape) if at != stack.stack_axis]
+    dtype = _tried(function, [_no_rows(stack), -1]).dtype
+    return use.wide(RowOp(lambda chunk: function(chunk, -1), (stack.rows,), use.modes), shape, dtype)
 
 
 def _cast(use: Use) -> Any:
@@ -277,6 +315,8 @@ def _pieces(use: Use) -> Any:
 
 def _along_columns(use: Use) -> Any:
     """An op along the last axis: it may keep the width, narrow it, or drop the axis."""
+    if getattr(use.args[0], "stack_axis", None) is not None:
+        return _across_stack(use)
     subject, position = use.subject, _AXIS_POSITIONS.get(use.name, 1)
     keyword = "axis" if "axis" in use.kwargs else "dim"
     axis = use.argument(position, keyword, -1 if use.name in ("glu", "topk") else None)
@@ -315,7 +355,7 @@ def _dropout(use: Use) -> Any:
 
 def _product(use: Use) -> Any:
     source = use.operands[0]
-    _require(len(use.operands) == 1 and not source.is_transposed)
+    _require(len(use.operands) == 1 and source.is_by_rows)
     with compat.modes_off():
         like = torch.empty((), dtype=source.dtype, device=source.sites[0].device).expand(source.shape)
     operands = product_operands(use.name, *mapped((use.args, use.kwargs), Pending, lambda _: like))
@@ -402,6 +442,8 @@ _RULES: dict[str, Callable[[Use], Any]] = {
     for rule, names in {
         _pointwise: _POINTWISE,
         _in_place: _IN_PLACE,
+        _assign: words("__setitem__"),
+        _stack: words("stack"),
         _cast: words("bfloat16 clone double float half to type type_as"),
         _detach: words("data detach"),
         _reshape: words("contiguous flatten reshape reshape_as squeeze unflatten unsqueeze view view_as"),

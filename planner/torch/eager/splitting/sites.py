@@ -14,7 +14,7 @@ import torch
 from ... import compat
 from ..guards import Guards
 from ..meter import Meter
-from ..op_info import is_plain, mapped, tensors_in
+from ..op_info import is_partitioned, is_plain, mapped, tensors_in
 from ..record import without_numbers
 from ..room import Room
 from ..segments import Segments
@@ -125,6 +125,8 @@ class Splitter:
             return None
         hooks = compat.saved_tensor_hooks()
         if not is_plain(x) or x.device != host.room.tracker.device or (hooks and compat.is_checkpoint_hook(hooks[0])):
+            return None
+        if is_partitioned(weight):
             return None
         cells = (host.room.tracker.get(each.untyped_storage()) for each in (weight, bias) if each is not None)
         if any(cell is not None and cell.has_stale_cast for cell in cells):
