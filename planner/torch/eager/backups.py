@@ -8,6 +8,7 @@ from __future__ import annotations
 from collections import defaultdict
 from collections.abc import Iterable
 from itertools import accumulate
+from typing import Any
 
 import torch
 from torch.nn import Parameter
@@ -15,6 +16,11 @@ from torch.nn import Parameter
 from .. import compat
 
 _MOST_ELEMENTS = 2**18
+
+
+def _place(tensor: torch.Tensor) -> tuple[Any, ...]:
+    """The same for a weight and for a deferred call's alias of it."""
+    return id(tensor.untyped_storage()), tensor.storage_offset(), tensor.shape, tensor.stride(), tensor.dtype
 
 
 class Vectors:
@@ -27,7 +33,7 @@ class Vectors:
                 groups[weight.dtype] += [weight] * (len(weight) <= _MOST_ELEMENTS and weight.is_contiguous())
         self.groups = [group for group in groups.values() if group]
         self.places = {
-            id(weight): (number, at, stop - len(weight), stop)
+            _place(weight): (number, at, stop - len(weight), stop)
             for number, group in enumerate(self.groups)
             for at, (weight, stop) in enumerate(zip(group, accumulate(map(len, group)), strict=True))
         }
@@ -42,9 +48,12 @@ class Backup:
 
     def of(self, tensor: torch.Tensor, version: int) -> torch.Tensor | None:
         """As it was at that version, if this backup has it."""
-        if (place := self._vectors.places.get(id(tensor))) is None:
+        if (place := self._vectors.places.get(_place(tensor))) is None:
             return None
         number, at, start, stop = place
         copy = self.copies[number]
         is_right = self._versions[number][at] == version and len(copy) == self._vectors.sizes[number]
-        return copy[start:stop].clone() if is_right else None
+        if not is_right:
+            return None
+        offset = tensor.storage_offset() * (type(tensor) is not Parameter)  # an alias is read by its offset
+        return torch.cat([copy.new_empty(offset), copy[start:stop]])[offset:]

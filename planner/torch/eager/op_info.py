@@ -13,18 +13,8 @@ from .. import compat
 
 _UNDECLARED_VIEWS = frozenset(["_unsafe_view", "unsafe_split", "unsafe_split_with_sizes", "unsafe_chunk"])
 _UNINITIALIZED = frozenset(["empty", "empty_like", "empty_permuted", "empty_strided", "new_empty", "new_empty_strided"])
-# They update running statistics, though their schemas do not say so.
-_UNDECLARED_WRITES = dict.fromkeys(
-    [
-        "native_batch_norm",
-        "cudnn_batch_norm",
-        "miopen_batch_norm",
-        "batch_norm_update_stats",
-        "batch_norm_gather_stats",
-        "batch_norm_gather_stats_with_counts",
-    ],
-    ("running_mean", "running_var"),
-)
+# Norms update these arguments, though most of their schemas do not say so.
+_RUNNING_STATISTICS = ("running_mean", "running_var")
 # cuDNN's recurrent kernels keep their own generator, and the others change what a tensor is.
 _RUN_ONCE = frozenset(
     ["_cudnn_rnn", "miopen_rnn", "lift_fresh", "record_stream", "resize_", "resize_as_", "set_", "_resize_output_"]
@@ -76,7 +66,8 @@ def _describe(op: Any) -> OpInfo:
     written = tuple(
         (at, argument.name)
         for at, argument in enumerate(arguments)
-        if (argument.alias_info and argument.alias_info.is_write) or argument.name in _UNDECLARED_WRITES.get(name, ())
+        if (argument.alias_info and argument.alias_info.is_write)
+        or (argument.name in _RUNNING_STATISTICS and not name.endswith(("backward", "no_training", "no_update")))
     )
     changes_layout = torch.Tag.inplace_view in op.tags
     is_collective, is_custom = op.namespace.startswith(_COLLECTIVES), op.namespace not in _BUILT_IN

@@ -131,6 +131,7 @@ class Record:
     underrated_bytes: int  # the most that an op needed beyond what room was made for. Next time that is known.
     has_seen_every_block: bool
     ranks: int  # blocks, and pieces of the code between them
+    loss_types: set[str]  # of the autograd nodes that the user's own code has made
     _by_key: dict[PassKey, PassNote] = field(default_factory=dict)
     _by_likeness: dict[Any, PassNote] = field(default_factory=dict)
 
@@ -149,6 +150,7 @@ class Record:
         """Take over what another step with the same inputs has shown of passes that this one did not run."""
         self._by_likeness = other._by_likeness | self._by_likeness
         self.deferred_widths |= other.deferred_widths
+        self.loss_types |= other.loss_types
         self.chunk_rows.update(other.chunk_rows | self.chunk_rows)
 
     @cached_property

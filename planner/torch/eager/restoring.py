@@ -13,6 +13,7 @@ from typing import Any
 
 import torch
 
+from ...support.errors import PlannerError
 from .. import compat
 from .meter import Meter, Pass
 from .modes import Mode
@@ -23,6 +24,11 @@ from .tape import Handle, Tape
 from .tracker import FIXED
 
 _NOTHING = nullcontext()
+# Through any saved-tensor hook, autograd gives a tensor back as it was saved. Eager would give the weight as it is now.
+_THAWED = (
+    "a weight that was frozen in the forward pass has since been given requires_grad_(True), and a backward pass with "
+    "create_graph=True cannot reach it. Leave it frozen until after that pass, or thaw it before the forward pass."
+)
 _MOST_SHARES = 4  # each costs another part of the forward pass
 
 
@@ -40,6 +46,8 @@ class Unpacker:
             tensor = self._fetch(handle, tape)
         if tensor._version != handle.version:  # type: ignore[union-attr]
             compat.unchanged((tensor, handle.version))
+        if handle.is_frozen and torch.is_grad_enabled() and tensor.requires_grad:  # type: ignore[union-attr]
+            raise PlannerError(_THAWED)
         return _view_of(tensor, *handle.layout) if handle.is_view_of_weight else tensor
 
     def _fetch(self, handle: Handle, tape: Tape) -> Any:

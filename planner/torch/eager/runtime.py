@@ -43,6 +43,10 @@ _SPARE = 0.002  # of the limit, for what a CPU hides from us, such as labels tha
 # A collective's buffers are freed when another thread or stream is done with them, which varies from step to step.
 _COLLECTIVES_IN_FLIGHT, _MOST_SPARE = 4, 0.05
 _MOST_KINDS, _TIMES_KEPT = 64, 100
+_NEVER_CALLED = (
+    "the model is being trained, but neither it nor any module of it has been called, so the budget is not enforced. "
+    "Call model(...), and not model.forward(...)."
+)
 _RUNTIMES: weakref.WeakSet[Runtime] = weakref.WeakSet()
 
 
@@ -161,7 +165,7 @@ class Runtime:
                 return None
         if wrapper := compat.active_ddp() or (isinstance(module, nn.parallel.DistributedDataParallel) and module):
             self.state.ddp = weakref.ref(wrapper)
-        if current is None or current.step.is_over:
+        if current is None or (current.step.is_over and not current.step.takes_evaluation):
             with compat.overrides_off():
                 self.close()
                 self.open = current = self._start(module, place, args, kwargs)
@@ -458,7 +462,7 @@ class Runtime:
             need_bytes = self.state.temporary_bytes + (
                 0 if optimizer.state else 3 * self.state.gradient_bytes(guards.tracker.device)
             )
-            room_bytes = (self._limit_bytes() or 0) - self._level() - need_bytes
+            room_bytes = max(self._limit_bytes() or 0, self.peak_bytes) - self._level() - need_bytes
             for weight in (each for group in optimizer.param_groups for each in group["params"]):
                 if weight.grad is not None:
                     room_bytes -= guards.before_outside_write(weight, "by an optimizer", max(0, room_bytes))
@@ -467,7 +471,11 @@ class Runtime:
 
     @compat.untraced
     def after_update(self, optimizer: Any) -> None:
-        if self.shared is None or not self.state.trains(optimizer):
+        if not self.state.trains(optimizer):
+            return
+        if self.shared is None:
+            if self.state.gradients():
+                self.warn_once("idle", _NEVER_CALLED)
             return
         is_recorded = self.open is not None and self.open.step.meter.mode is Mode.RECORDED
         if self.update.end(optimizer, self.shared, self._level, is_recorded) and not self.request.is_share:
@@ -497,6 +505,8 @@ class Runtime:
                 step.counting.show_saved()
             current.history.mode = step.meter.mode if step.meter.mode is Mode.CAREFUL else current.history.mode
             return
+        if step.counting is not None and step.keeps_graph:
+            step.counting.show_saved()
         current.history.mode = step.meter.mode
         if recording is not None and recording.notes and current.keeps_checkpoints == self.switches.stay_on:
             record = self._keep_record(current)
@@ -529,6 +539,7 @@ class Runtime:
             step.watcher.underrated_bytes,
             has_seen_every_block,
             step.segments.rank,
+            step.loss_types,
         )
         current.history.add(record)
         self._collective_bytes = max(self._collective_bytes, step.watcher.collective_bytes)

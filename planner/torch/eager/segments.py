@@ -46,6 +46,7 @@ class Segments:
         self.path = ""  # of the module that is running, where that is known
         self.unit = self.rank = 0
         self.scale = 0.0  # of the latest segment over its record
+        self.has_new_calls = False  # of a function that their segment did not call when it was recorded
         self.trained_bytes = 0  # of the weights that closed tapes have read, in a recorded step
         self._units, self._is_of_block = 0, False  # the latter is of the open tape
         self._paused: Tape | None = None
@@ -182,7 +183,7 @@ class Segments:
         like = like if note is None or note.segment is None else note.segment.structure
         meter.prepare(current, 0 if note is None or meter.recording is not None else _forward_need(note, current.scale))
         tape = Tape(self.room.tracker, key, key.path, self.rank, self.unit, self.shared.device.stream())
-        self._is_of_block = self.block is not None
+        self._is_of_block, self.room.tracker.most_bytes = self.block is not None, 0
         taper.open(tape, like.spares if like else (), self._is_of_block)
         if meter.recording is not None and note is not None:
             note.packed, taper.alarm_calls = self.packed(), 0
@@ -217,11 +218,12 @@ class Segments:
                 self.shared.switches.weigh(segment, note.given[-1], (meter.limit_bytes or 0) - meter.start_bytes)
         elif note.segment is not None:
             self.scale = current.scale = scale_between(segment.measures, note.segment.measures)
+            if segment.structure is not note.segment.structure:
+                self.has_new_calls |= not segment.structure.functions <= note.segment.structure.functions
             meter.judge(current)
-            passing_bytes = int(current.scale * note.passing_bytes)
-            if note.segment.structure.saved and not segment.structure.saved:  # as in evaluation, all of it was passing
-                passing_bytes = min(tape.made_bytes, 2 * tape.largest_bytes)
-            meter.note_peak(live_bytes + passing_bytes, "")
+            meter.note_peak(live_bytes + int(current.scale * note.passing_bytes), "")
+        if not meter.device.has_allocator:  # the pass may have held more for a while than its record did
+            meter.note_peak(self.room.tracker.most_bytes + meter.known_hidden_bytes, "")
         self._last_like[current.key.likeness] = current.scale if recording is None else 0.0, segment.structure
 
     # A tape that outgrows its record

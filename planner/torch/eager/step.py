@@ -63,6 +63,8 @@ class Step:
         self.backward: Backward | None = None
         self.backward_id = compat.backward_id()  # of the pass that the model is called from, if any
         self.has_graph = self.has_finished_backward = self.is_closed = False
+        self.keeps_graph = False  # as its latest backward pass did
+        self.loss_types: set[str] = set()
         self.is_broken = False  # a call of the model has raised, so the step shows only a part of one
         self.dropped_bytes = 0  # as the first backward pass began, if the step was meant to run as eager
         self._turns = self._parts = self._given_bytes = self._nodes_before_backward = 0
@@ -75,6 +77,12 @@ class Step:
         if not self.with_grad or self.is_broken or self.has_finished_backward or self._parts > MOST_CALLS:
             return True
         return not any(part() for part in self._first_graph)
+
+    @property
+    def takes_evaluation(self) -> bool:
+        """Whether a call without gradients, made now, may lie between two backward passes over one graph."""
+        is_kept = self.keeps_graph and self._parts <= MOST_CALLS and any(part() for part in self._first_graph)
+        return is_kept and not torch.is_grad_enabled()
 
     # Calls of the model
 
@@ -295,13 +303,16 @@ class Step:
             backward.leave()
             self.splitter.end_backward()
         self.has_finished_backward |= not manner.creates_graph
+        self.keeps_graph = manner.keeps_graph
         self.after_part()
         return result
 
-    def _has_longer_loss(self, key: PassKey, outer_count: int) -> bool:
-        """Than its record had. Only on a CPU, where nothing else would tell."""
-        note = None if self.meter.record is None else self.meter.record.note_for(key)
-        return not self.shared.device.has_allocator and note is not None and note.outer_nodes < outer_count
+    def _has_other_loss(self, key: PassKey, outer_count: int) -> bool:
+        """A longer one than its record had, or one with other ops. Only on a CPU, where nothing else would tell."""
+        if (record := self.meter.record) is None or self.shared.device.has_allocator:
+            return False
+        note = record.note_for(key)
+        return note is not None and (note.outer_nodes < outer_count or not self.loss_types <= record.loss_types)
 
     def _find_saved_by(self, outer_nodes: list[Any], key: PassKey) -> None:
         """On a CPU, only now do we learn what the user's code has held since an earlier call or backward pass."""
@@ -325,7 +336,9 @@ class Step:
         meter, device = self.meter, self.shared.device
         if meter.mode is Mode.CAREFUL:
             return not device.is_capturing()
-        return meter.mode is Mode.PLANNED and self._has_longer_loss(meter.passes[-1].key, outer_count)
+        if meter.mode is not Mode.PLANNED or device.has_allocator:
+            return False
+        return self.segments.has_new_calls or self._has_other_loss(meter.passes[-1].key, outer_count)
 
     @contextmanager
     def _watching(self, roots: Sequence[Any], has_other_mode: bool) -> Iterator[None]:
@@ -358,8 +371,9 @@ class Step:
         self._turns += 1
         self._nodes_before_backward = self._nodes_before_backward or compat.next_sequence_nr()
         self.room.begin_backward()
+        self.loss_types.update(type(node).__name__ for node in outer_nodes)
         if self.counting is not None and meter.mode is Mode.EAGER:
-            if self.counting.fits(key, self._result_sizes) and not self._has_longer_loss(key, len(outer_nodes)):
+            if self.counting.fits(key, self._result_sizes) and not self._has_other_loss(key, len(outer_nodes)):
                 return
             meter.surprise()
             self.counting.show_saved()

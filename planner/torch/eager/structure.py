@@ -51,6 +51,7 @@ class Structure:
         self.saved = saved  # the values that autograd asked for
         self.free = frozenset(free)  # roots that are alive anyway, such as weights
         self.makers = {value: call for call, flow in enumerate(self.flows) for value in flow.outputs}
+        self.functions = frozenset(flow.function for flow in self.flows)
         self.useful = self._behind(saved)
         self.paths: list[str] | None = None  # of each call's module, once a step has been recorded
         self.first_path = ""  # of the segment that they were noted in

@@ -10,7 +10,7 @@ cdef class Handle:
     cdef public object tensor, layout
     cdef public Tape tape
     cdef public long long value, version, given_id
-    cdef public bint is_lent, is_result, is_view_of_weight
+    cdef public bint is_lent, is_result, is_view_of_weight, is_frozen
     cdef object __weakref__
 
 

@@ -18,6 +18,7 @@ from collections.abc import Callable, Iterable, Sequence
 from typing import Any
 
 import torch
+from torch.nn import Parameter
 
 from ...support.errors import PlannerError
 from .. import compat
@@ -42,6 +43,7 @@ class Handle:
         self.is_lent = False  # its tensor was made again for one backward pass of several, and goes once it is read
         self.is_result = False  # of its tape, and so an input of a later one
         self.is_view_of_weight = False  # which is its tensor
+        self.is_frozen = type(tensor) is Parameter and not tensor.requires_grad
 
     def follow(self, weight: torch.Tensor) -> None:
         """Its tensor is a view of this weight, whose storage will be another by backward."""
@@ -214,7 +216,7 @@ class Tape:
         if self.backup is not None and (copy := self.backup.of(tensor, self.versions[value])) is not None:
             self.hold(value, copy)
         elif self.segment.structure.program(sorted((*self.held, *self.dropped_roots)), [value]) is None:
-            what = "a weight" if isinstance(tensor, torch.nn.Parameter) else "a tensor"
+            what = "a weight" if isinstance(tensor, Parameter) else "a tensor"
             how = "in place" if suspect is None else suspect.how
             raise self._lost(f"{what} of shape {list(tensor.shape)} that it was made from has been changed {how}")
         else:

@@ -21,7 +21,7 @@ cdef class Cell:
 @cython.final
 cdef class Tracker:
     cdef public Ledger seen, unseen
-    cdef public long long hidden_bytes
+    cdef public long long hidden_bytes, most_bytes
     cdef public object device, name
     cdef object __weakref__
     cpdef Cell add(self, storage, int group)

@@ -75,6 +75,7 @@ class Tracker:
         self.device = device
         self.seen, self.unseen = Ledger(), Ledger()
         self.hidden_bytes = 0  # memory that we know of only by its size
+        self.most_bytes = 0  # that it has counted at once, since this was last reset
         self.name = _FREE_NAMES.pop() if _FREE_NAMES else next(_NEW_NAMES)
 
     def __del__(self) -> None:
@@ -85,6 +86,7 @@ class Tracker:
         size = storage.nbytes() if storage.device == self.device else 0
         cell = Cell(storage, self.unseen if group & 2 else self.seen, size, group)
         setattr(storage, self.name, cell)
+        self.most_bytes = max(self.most_bytes, self.seen.scaled_bytes + self.seen.fixed_bytes)
         return cell
 
     def get(self, storage: torch.UntypedStorage) -> Cell | None:

@@ -31,6 +31,7 @@ def arguments():
     add = parser.add_argument
     add("--seeds", type=seeds_in, default="0:100", help="such as 0:5000 or 3,17,40:50")
     add("--jobs", type=int, default=1, help="programs that run at once")
+    add("--budgets", type=int, default=5, choices=range(1, 6), help="how many of its five each program runs at")
     add("--no-memory", action="store_true", help="do not look for silent misses of the budget")
     add("--card", action="store_true", help="run on the simulated card")
     add("--shrink", type=int, default=10, metavar="N", help="how many unlike failures to shrink (10)")
@@ -48,10 +49,11 @@ def describe(verdict):
     return f"{verdict.outcome.value} at {verdict.budget!r}, split={verdict.trial.split}: {verdict.detail}"
 
 
-def survey(seeds, jobs, judge):
+def survey(seeds, budgets, jobs, judge):
     """Prints the counts, and gives each failing program with its gravest verdict."""
     runs, programs, used, failures = Counter(), Counter(), Counter(), []
-    for program, verdicts in judge(((program, trials_of(program)) for program in map(generate, seeds)), jobs):
+    tasks = ((program, trials_of(program, budgets)) for program in map(generate, seeds))
+    for program, verdicts in judge(tasks, jobs):
         runs.update(verdict.outcome for verdict in verdicts)
         programs.update({verdict.outcome for verdict in verdicts})
         used.update({name for verdict in verdicts for name in verdict.used})
@@ -108,7 +110,7 @@ def main():
     logging.disable(logging.WARNING)
     warm_up()
     judge = partial(judged, timeout_s=given.timeout, on_card=given.card, memory=not given.no_memory)
-    failures = survey(given.seeds, given.jobs, judge)
+    failures = survey(given.seeds, given.budgets, given.jobs, judge)
     explain(list(failures), given.shrink, given.out, judge)
     return int(bool(failures))
 

@@ -14,9 +14,9 @@ class Trait(Flag):
     ROUGH = auto()  # it rounds to 16 bits
     REFUSED = auto()  # eager raises
     UNOBTAINABLE = auto()  # it writes a large weight or an input after forward, unseen, so a PlannerError is fair
-    AFTER_CHUNKS = auto()  # the same with `split`: it hooks or writes a value after that may have been used in chunks
-    LATE_READ = auto()  # the same, together with UNSEEN_UPDATE
-    UNSEEN_UPDATE = auto()
+    AFTER_CHUNKS = auto()  # the same with `split`: it comes back to a value that may have been used in chunks
+    THAW = auto()  # likewise fair, together with SECOND_ORDER: it thaws a weight that a forward pass saved while frozen
+    SECOND_ORDER = auto()
     UNMEASURED = auto()  # it holds memory that no budget covers, such as a second model
     HIDDEN = auto()  # its own hooks make copies, which only a card's allocator shows
     FIXED = auto()  # it is on in every step
@@ -288,7 +288,7 @@ ACTIONS = {
     "side_loss": kept_for("side", "between", "loss = loss + 0.1 * h.float().square().mean()"),
     "read_later": Feature(traits=EFFECT, later='see("read later", h.detach().amax(-1))'),
     "read_after_backward": kept_for("read", "end", 'see("read after backward", h)'),
-    "read_after_update": kept_for("logged", "last", 'see("read after the update", h.mean(-1))', Trait.LATE_READ),
+    "read_after_update": kept_for("logged", "last", 'see("read after the update", h.mean(-1))', Trait.AFTER_CHUNKS),
     # Randomness, and Python's own state
     "dropout": Feature("h = F.dropout(h, 0.2)", weight=2),
     "dropout_in_place": Feature("h = F.dropout(h, 0.2, inplace=True)"),

@@ -73,11 +73,11 @@ class Verdict:
     used: frozenset = frozenset()
 
 
-def trials_of(program):
+def trials_of(program, count=5):
     chance = random.Random(f"budgets {program.seed}")
     split = chance.random() < 0.5
     in_bytes = Trial("bytes", not split, chance.choice((0.55, 0.7, 0.85, 0.95)))
-    return [
+    trials = [
         Trial("min", False),
         Trial("min", True),
         Trial("share", split, chance.choice((0.7, 0.8, 0.9))),
@@ -85,6 +85,7 @@ def trials_of(program):
         # Both are ample at first, and the second stops being so if the steps grow.
         chance.choice((Trial("ample", split), Trial("ample", not split), Trial("first", split, 1.15))),
     ]
+    return [trials[at] for at in sorted(chance.sample(range(len(trials)), count))]
 
 
 class Judge:

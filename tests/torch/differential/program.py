@@ -52,9 +52,8 @@ class Program:
     def may_be_unobtainable(self, split):
         """Whether eager's result may be past having, so that a PlannerError is a fair answer."""
         traits = self.traits()
-        asks_late = Trait.AFTER_CHUNKS in traits
-        reads_late = Trait.LATE_READ | Trait.UNSEEN_UPDATE in traits
-        return Trait.UNOBTAINABLE in traits or (split and (asks_late or reads_late))
+        thaws_late = Trait.THAW | Trait.SECOND_ORDER in traits
+        return Trait.UNOBTAINABLE in traits or thaws_late or (split and Trait.AFTER_CHUNKS in traits)
 
 
 PLACES = [field.name for field in fields(Program) if field.default == () and field.name != "blocks"]

@@ -103,6 +103,7 @@ FORWARDS = {
     "two_lengths": Feature("loss = score(model, x[:, :24], y[:, :24]) + score(model, x, y)"),
     "switched_adapters": two_calls(
         "switched = trainable(model)[-2::-2]\nfor weight in switched:\n    weight.requires_grad_(False)",
+        Trait.THAW,
         then="for weight in switched:\n    weight.requires_grad_()",
         weight=2,
     ),
@@ -184,6 +185,7 @@ BACKWARDS = {
         gradients = torch.autograd.grad(loss, trainable(model), create_graph=True, allow_unused=True)
         (loss + 0.1 * sum(gradient.square().sum() for gradient in gradients if gradient is not None)).backward()
         """,
+        Trait.SECOND_ORDER,
         weight=2,
     ),
 }
@@ -215,7 +217,7 @@ UPDATES = {
     "clipped": optimizer(SGD, "nn.utils.clip_grad_norm_(model.parameters(), 0.1)\noptimizer.step()\nmodel.zero_grad()"),
     "by_hand": Feature(
         "for weight in model.parameters():\n    update_data(weight)",
-        FIXED | Trait.UNSEEN_UPDATE,
+        FIXED,
         setup="optimizer = None",
     ),
     "in_backward": in_backward("optimizer_step(weight)"),
@@ -305,6 +307,7 @@ EVENTS = {
     "thawed_before_backward": Feature(
         start="thawed = [item.requires_grad_(False) for item in trainable(model)[-2::-2]]",
         between=for_each("thawed", "item.requires_grad_()"),
+        traits=Trait.THAW,
     ),
     "eval_mode": Feature(start="model.eval()", last="model.train()"),
     "eval_mode_before_backward": Feature(between="model.eval()", last="model.train()", traits=Trait.EFFECT),

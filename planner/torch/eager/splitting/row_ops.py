@@ -285,12 +285,15 @@ def _picked(use: Use, index: tuple[Any, ...]) -> Any:
     subject = use.subject
     *places, columns = index
     _require(columns.dtype is torch.long and all(isinstance(each, torch.Tensor | range | list) for each in places))
-    numbers, width = _row_numbers(subject)[tuple(places)], subject.shape[-1]
+    numbers = _row_numbers(subject)[tuple(places)]
     numbers, columns = torch.broadcast_tensors(numbers, columns.to(numbers.device))
     _require(0 < numbers.numel() <= subject.row_count)  # or rows would be made many times over
-    wanted = Rows(torch.where(columns < 0, columns + width, columns).reshape(-1, 1))
-    picked = select(subject.rows, numbers.flatten())
-    return use.narrow(RowOp(lambda chunk, at: chunk.gather(1, at)[:, 0], (picked, wanted), use.modes), numbers.shape)
+
+    def pick(chunk: torch.Tensor, at: torch.Tensor) -> torch.Tensor:
+        return chunk[torch.arange(len(at), device=chunk.device), at]  # this saves the labels themselves, as eager does
+
+    inputs = select(subject.rows, numbers.flatten()), Rows(columns.reshape(-1))
+    return use.narrow(RowOp(pick, inputs, use.modes), numbers.shape)
 
 
 def _broadcast(use: Use) -> Any:
