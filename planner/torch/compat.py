@@ -439,12 +439,8 @@ def untraced(function: Function, callees_too: bool = True) -> Function:
 
 
 set_compiler: Callable[[Any], Any] = torch._C._dynamo.eval_frame.set_eval_frame
-
-
-@untraced
-def active_compiler() -> Any:
-    """What `torch.compile` hands each new frame to. None outside it."""
-    return torch._C._dynamo.eval_frame.get_eval_frame_callback() or None
+# What `torch.compile` hands each new frame to. It is None or False outside it.
+active_compiler: Callable[[], Any] = torch._C._dynamo.eval_frame.get_eval_frame_callback
 
 
 def compiled_by(compiler: Any, call: Callable[..., Any], /, *args: Any, **kwargs: Any) -> Any:

@@ -135,7 +135,7 @@ class Runtime:
         if (step := self._step_for(module, place(), args, kwargs)) is None:
             return call(*args, **kwargs)
         # One graph of the whole model would leave nothing to plan. So each block is compiled, and nothing else.
-        compiler = compat.active_compiler() if self.block_paths and place().block is None else None
+        compiler = (compat.active_compiler() or None) if self.block_paths and place().block is None else None
         try:
             self.thread, self.compiler = threading.get_ident(), compiler
             if compiler is not None:
@@ -229,7 +229,9 @@ class Runtime:
         self._review_budget(history, record if with_grad else None, inputs, state_bytes)
 
         outlook = Outlook(inputs, state_bytes, shared.room.tracker.live_bytes, self._limit_bytes())
-        event = history.forecast(record, outlook, self.request.wants_lowest, not self.patterns.forces_reruns)
+        # Eager would hold on to every weight that ZeRO-3 has gathered, and no record shows that.
+        may_be_eager = not (self.patterns.forces_reruns or self.state.is_partitioned)
+        event = history.forecast(record, outlook, self.request.wants_lowest, may_be_eager)
         mode = next_mode(history.mode, event)
         if mode is Mode.RECORDED and shared.device.is_capturing():  # a recorded step reads results back
             mode = Mode.CAREFUL

@@ -182,9 +182,9 @@ def template_of(tape: Tape, tensors: Sequence[torch.Tensor], result: Any) -> Tem
         if (cell := tape.tracker.get(tensor.untyped_storage())) and cell.tape is tape.reference and cell.value in made:
             results.append((cell.value, place))
     packs: list[tuple[int | None, int, Any]] = []
-    for value, size, reference in tape.packs:
-        handle = reference() if value in tape.saved else None
-        packs.append((value if value in tape.saved else None, size, () if handle is None else layout_of(handle.tensor)))
+    for saved, size, reference in tape.packs:
+        handle = reference() if saved in tape.saved else None
+        packs.append((saved if saved in tape.saved else None, size, () if handle is None else layout_of(handle.tensor)))
     calls, flows, sizes = list(tape.calls), list(tape.flows), list(tape.sizes)
     return Template(calls, flows, sizes, tape.made_bytes, tape.largest_bytes, roots, packs, results, draws)
 
@@ -218,8 +218,8 @@ def _is_new_cache(item: Any) -> bool:
     """Transformers makes one by default, even in training. In its first pass, each layer only adds its own keys."""
     if (type(item).__module__, type(item).__name__) != ("transformers.cache_utils", "DynamicCache"):
         return False
-    layers = getattr(item, "layers", None)
-    return bool(layers) and not getattr(layers[-1], "is_initialized", True) and not getattr(item, "offloading", True)
+    last = getattr(item, "layers", [])[-1:]
+    return any(not getattr(layer, "is_initialized", True) for layer in last) and not getattr(item, "offloading", True)
 
 
 @dataclass

@@ -13,6 +13,7 @@ from typing import Any
 from torch import nn
 from torch.utils.checkpoint import checkpoint
 
+from .. import compat
 from .structure import Segment
 
 # Of transformers and diffusers, and of PyTorch's own `checkpoint_wrapper`.
@@ -43,12 +44,14 @@ class Switches:
             (vars(module), name) for module in modules for flag, name in _FUNCTIONS.items() if hasattr(module, flag)
         ]
 
+    @compat.untraced
     def give_way(self) -> None:
         for attributes, name in () if self.stay_on else self._places:
             if (function := attributes.get(name)) is not None and _only_recomputes(function):
                 self._replaced.append((attributes, name, function))
                 attributes[name] = _call_directly
 
+    @compat.untraced
     def restore(self) -> None:
         while self._replaced:
             attributes, name, function = self._replaced.pop()

@@ -484,9 +484,10 @@ class Taper:
 
     def pack(self, tensor: Tensor) -> Handle:
         # Detached, or a saved result would keep its own graph alive. A weight is no result of any op.
-        is_weight = type(tensor) is Parameter or type(tensor._base) is Parameter
+        comes_and_goes = self.has_partitioned_weights and is_partitioned(tensor)
+        is_weight = type(tensor) is Parameter or type(tensor._base) is Parameter or comes_and_goes
         handle = Handle(tensor if is_weight else tensor.detach(), tensor._version, id(tensor))
-        if is_weight and self.has_partitioned_weights and tensor._base is not None and is_partitioned(tensor):
+        if comes_and_goes and tensor._base is not None:
             handle.follow(tensor._base)
         if self.tape is not None:
             self.packs.append(handle)

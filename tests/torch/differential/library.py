@@ -114,16 +114,22 @@ def optimizer_step(weight, **options):
     return lambda _: optimizer.step() or optimizer.zero_grad()
 
 
+def tie(layer, weight):
+    if layer.weight is not weight:
+        layer.weight.data = torch.empty(0)  # or the optimizer would keep it, outside the model
+        layer.weight = weight
+
+
 def tie_embedding(model):
     [embedding] = (module for module in model.modules() if isinstance(module, nn.Embedding))
-    embedding.weight = model.head.weight
+    tie(embedding, model.head.weight)
 
 
 def tie_alike(model):
     first = {}
     for layer in linears(model):
         if isinstance(layer.weight, nn.Parameter):
-            layer.weight = first.setdefault(layer.weight.shape, layer.weight)
+            tie(layer, first.setdefault(layer.weight.shape, layer.weight))
 
 
 def pack_rounded(tensor):

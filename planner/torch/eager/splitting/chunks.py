@@ -3,17 +3,20 @@
 from __future__ import annotations
 
 import contextlib
-from collections.abc import Callable, Iterator, Sequence
+from collections.abc import Callable, Iterator, Mapping, Sequence
 from dataclasses import dataclass
 from itertools import pairwise
 from typing import Any
 
 import torch
 
+from ....support.errors import PlannerError
 from ... import compat
 from ..taping_mode import TapingMode
 from .expression import Expression, Leaf, Rows, Weight, evaluate, in_order
-from .products import SharedWeight
+from .products import SharedWeight, with_contents
+
+_NONE: Mapping[Leaf, torch.Tensor] = {}
 
 
 def _bounds(rows: int, count: int) -> list[tuple[int, int]]:
@@ -67,12 +70,15 @@ def _concatenated(chunks: Sequence[Any]) -> Any:
     return type(chunks[0])([torch.cat(column) for column in zip(*chunks, strict=True)])
 
 
-def summed(result: Expression, rows: int, count: int, scale: torch.Tensor | float, is_tied: bool) -> torch.Tensor:
+def summed(
+    result: Expression, rows: int, count: int, scale: torch.Tensor | float, is_tied: bool, checks_versions: bool
+) -> torch.Tensor:
     """`scale` times the sum of every element, in at least 32 bits. A tied weight gets another gradient later."""
     leaves = [part for part in in_order([result]) if isinstance(part, Leaf)]
     needs_gradient = [torch.is_grad_enabled() and leaf.tensor.requires_grad for leaf in leaves]
     return _Sum.apply(
-        _Summing(result, leaves, needs_gradient, rows, count, scale, is_tied), *(leaf.tensor for leaf in leaves)
+        _Summing(result, leaves, needs_gradient, rows, count, scale, is_tied, checks_versions),
+        *(leaf.tensor for leaf in leaves),
     )
 
 
@@ -85,6 +91,7 @@ class _Summing:
     count: int
     scale: Any
     is_tied: bool
+    checks_versions: bool  # as eager does, unless someone else's saved-tensor hooks are on
     seed: torch.Tensor | None = None  # of each chunk's backward pass
 
     def with_gradients(self) -> tuple[torch.Tensor, list[torch.Tensor | None]]:
@@ -141,7 +148,9 @@ class _Sum(torch.autograd.Function):  # type: ignore[misc]
     def forward(context: Any, summing: _Summing, *_: torch.Tensor) -> torch.Tensor:
         with compat.suspended(compat.top_function_mode(TapingMode)):  # it writes only to tensors of its own
             total, context.gradients = summing.with_gradients()
-        context.summing = summing
+            # Eager saves no bias, so a program may change one before a backward pass that evaluates all this again.
+            biases = (leaf for leaf in summing.leaves if isinstance(leaf, Weight) and leaf.tensor.dim() == 1)
+            context.summing, context.biases = summing, {leaf: leaf.tensor.clone() for leaf in biases}
         return total
 
     @staticmethod
@@ -149,19 +158,13 @@ class _Sum(torch.autograd.Function):  # type: ignore[misc]
         summing, gradients = context.summing, context.gradients
         if summing is None:
             raise RuntimeError("Trying to backward through the graph a second time. Specify retain_graph=True.")
-        for leaf in summing.leaves:
-            # Eager would have saved a product's factors, and labels.
-            is_saved = isinstance(leaf, Weight | Rows) and (
-                leaf.tensor.dim() > 1 or not leaf.tensor.is_floating_point()
-            )
-            if is_saved and leaf.version is not None:
-                compat.unchanged((leaf.tensor, leaf.version))
+        if changed := [leaf for leaf in summing.leaves if leaf.has_changed and leaf not in context.biases]:
+            _refuse_if_needed(changed, summing)
         if torch.is_grad_enabled():
-            return None, *(
-                each for _, each in gradients_of(summing.result, summing.rows, summing.count, seed * summing.scale)
-            )
+            found = gradients_of(summing.result, summing.rows, summing.count, seed * summing.scale, context.biases)
+            return None, *(each for _, each in found)
         if is_last := not compat.backward_keeps_graph():
-            context.summing = context.gradients = None
+            context.summing = context.gradients = context.biases = None
         else:
             gradients = list(gradients)
         for at, leaf in enumerate(summing.leaves):
@@ -174,10 +177,49 @@ class _Sum(torch.autograd.Function):  # type: ignore[misc]
         return None, *gradients
 
 
+def _refuse_if_needed(changed: list[Leaf], summing: _Summing) -> None:
+    parts = saved_parts(summing.result)
+    saved = [leaf for leaf in changed if leaf in parts]
+    for leaf in saved if summing.checks_versions else ():
+        compat.unchanged((leaf.tensor, leaf.version or 0))
+    if saved or torch.is_grad_enabled():
+        raise PlannerError(
+            f"a loss was summed in chunks, and since then a tensor of shape {list((saved or changed)[0].tensor.shape)} "
+            "that it was made from has been changed in place. Change it after backward, or pass split=False to "
+            "planner.torch.apply."
+        )
+
+
+def saved_parts(result: Expression) -> set[Expression]:
+    """Those whose own tensors eager would save, and not a cast of them, as a trial on one row shows."""
+    parts, given, saved = in_order([result]), dict[Any, Any](), list[torch.Tensor]()
+    with compat.modes_off(), compat.overrides_off():
+        for leaf in (part for part in parts if isinstance(part, Leaf)):
+            tensor, needs_gradient = leaf.tensor.detach(), leaf.tensor.requires_grad
+            if isinstance(leaf, Weight):
+                given[leaf] = SharedWeight.of(tensor, leaf.dtype, needs_gradient, spans_backwards=True)
+            else:
+                tensor = rows_of(leaf, tensor, 0, 1) if isinstance(leaf, Rows) else tensor
+                given[leaf] = tensor.requires_grad_(needs_gradient)
+        with torch.autograd.graph.saved_tensors_hooks(saved.append, compat.unchanged):
+            made = evaluate(parts, parts, given, with_grad=True)
+        storages = [tensor.untyped_storage() for tensor in saved]
+        saved.clear()  # their nodes hold the hook, and so this list: a cycle that no collector can see
+        made = [part.tensor if isinstance(part, Weight) else each for part, each in zip(parts, made, strict=True)]
+        return {
+            part
+            for part, each in zip(parts, made, strict=True)
+            if isinstance(each, torch.Tensor) and any(each.untyped_storage() is storage for storage in storages)
+        }
+
+
 def gradients_of(
-    result: Expression, rows: int, count: int, seed: torch.Tensor
+    result: Expression, rows: int, count: int, seed: torch.Tensor, originals: Mapping[Leaf, torch.Tensor] = _NONE
 ) -> list[tuple[Leaf, torch.Tensor | None]]:
-    """For each leaf, by evaluating again. They can be differentiated in turn if grad mode is on."""
+    """For each leaf, by evaluating again. They can be differentiated in turn if grad mode is on.
+
+    `originals` has the contents that some leaves had at first.
+    """
     leaves, create_graph = [part for part in in_order([result]) if isinstance(part, Leaf)], torch.is_grad_enabled()
     tensors = [leaf.tensor for leaf in leaves]
     with torch.enable_grad():
@@ -185,7 +227,7 @@ def gradients_of(
         views = [tensor.view_as(tensor) for tensor in tensors]
         try:
             for leaf, view in zip(leaves, views, strict=True):
-                leaf.tensor = view
+                leaf.tensor = with_contents(view, originals[leaf]) if leaf in originals else view
             made = joined(result, rows, count)
         finally:
             for leaf, tensor in zip(leaves, tensors, strict=True):

@@ -14,9 +14,8 @@ from ....support.errors import PlannerError
 from ... import compat
 from ..op_info import has_storage
 from ..suspects import Suspect
-from . import chunks
-from .expression import Expression, Leaf, Rows, Weight, evaluate, in_order
-from .products import SharedWeight
+from .chunks import saved_parts
+from .expression import Expression, Leaf, in_order
 
 
 class Witness:
@@ -57,25 +56,3 @@ def is_saved(result: Expression, storage: Any) -> bool:
 def _leaves_over(result: Expression, storage: Any) -> list[Leaf]:
     leaves = (part for part in in_order([result]) if isinstance(part, Leaf) and has_storage(part.tensor))
     return [leaf for leaf in leaves if leaf.tensor.untyped_storage() is storage]
-
-
-def saved_parts(result: Expression) -> set[Expression]:
-    """Those whose tensors eager would save, as a trial on one row shows."""
-    parts, given, saved = in_order([result]), dict[Any, Any](), list[torch.Tensor]()
-    with compat.modes_off(), compat.overrides_off():
-        for leaf in (part for part in parts if isinstance(part, Leaf)):
-            tensor, needs_gradient = leaf.tensor.detach(), leaf.tensor.requires_grad
-            if isinstance(leaf, Weight):
-                given[leaf] = SharedWeight.of(tensor, leaf.dtype, needs_gradient, spans_backwards=True)
-            else:
-                tensor = chunks.rows_of(leaf, tensor, 0, 1) if isinstance(leaf, Rows) else tensor
-                given[leaf] = tensor.requires_grad_(needs_gradient)
-        with torch.autograd.graph.saved_tensors_hooks(saved.append, compat.unchanged):
-            made = evaluate(parts, parts, given, with_grad=True)
-        storages = {id(tensor.untyped_storage()) for tensor in saved}
-        saved.clear()  # their nodes hold the hook, and so this list: a cycle that no collector can see
-        made = [each.cast if isinstance(each, SharedWeight) else each for each in made]
-        pairs = zip(parts, made, strict=True)
-        return {
-            part for part, each in pairs if isinstance(each, torch.Tensor) and id(each.untyped_storage()) in storages
-        }

@@ -23,8 +23,9 @@ from ..op_info import has_storage, mapped, tensors_in
 from ..replay import copy_of
 from ..suspects import Suspect
 from ..traits import PRODUCTS, name_of, words
+from .chunks import saved_parts
 from .expression import Expression, Leaf, Modes, RowOp, Weight, in_order
-from .late_writes import Witness, saved_parts
+from .late_writes import Witness
 
 _SERIALS = count()
 _RESULT_NOT_SAVED = PRODUCTS | words("__getitem__ __mul__ __truediv__ add clone div float masked_fill mul sub to")

@@ -143,8 +143,8 @@ class _ChunkLinear(torch.autograd.Function):  # type: ignore[misc]
         device: RuntimeDevice,
     ) -> Any:
         context.set_materialize_grads(False)
-        context.sums, context.device = (weight.gradient, bias and bias.gradient), device
-        context.save_for_backward(None if gate is None else x, weight.cast if x.requires_grad else None, gate)
+        context.sums, context.device, context.gate = (weight.gradient, bias and bias.gradient), device, gate
+        context.save_for_backward(None if gate is None else x, weight.cast if x.requires_grad else None)
         with compat.autocast_off():
             return functional.linear(x, weight.cast, bias and bias.cast)
 
@@ -152,17 +152,21 @@ class _ChunkLinear(torch.autograd.Function):  # type: ignore[misc]
     def backward(context: Any, gradient: torch.Tensor | None) -> tuple[Any, ...]:
         if gradient is None:
             return (None,) * 6
-        (x, cast, gate), (weight_sum, bias_sum) = context.saved_tensors, context.sums
+        (x, cast), (weight_sum, bias_sum), gate = context.saved_tensors, context.sums, context.gate
         with compat.autocast_off():
             if torch.is_grad_enabled():  # a gradient of this gradient will be asked for
-                matrix = cast if gate is None else gate.to(gradient.dtype)
-                to_x = None if cast is None else gradient @ matrix
+                to_x = None if cast is None else gradient @ (cast if gate is None else with_contents(gate, cast))
                 return to_x, weight_sum and gradient.T @ x, bias_sum and gradient.sum(0), None, None, None
             if weight_sum is not None:
                 _add_product(context.device, weight_sum.total(), gradient.T, x)
             if bias_sum is not None:
                 bias_sum.total().add_(gradient.sum(0, dtype=bias_sum.total().dtype))
             return None if cast is None else gradient @ cast, None, None, None, None, None
+
+
+def with_contents(tensor: torch.Tensor, contents: torch.Tensor) -> torch.Tensor:
+    """The contents, in that tensor's place in autograd's graph."""
+    return contents + (tensor - tensor.detach()).to(contents.dtype)
 
 
 def _add_product(device: RuntimeDevice, total: torch.Tensor, left: torch.Tensor, right: torch.Tensor) -> None:

@@ -225,7 +225,7 @@ def _view_of(use: Use, rows: Expression, shape: Sequence[int], **traits: Any) ->
 
 
 def _detach(use: Use) -> Any:
-    rows = RowOp(torch.Tensor.detach, (use.subject.rows,), replace(use.modes, with_grad=False))
+    rows = RowOp(torch.Tensor.detach, (use.subject.rows,), use.modes._replace(with_grad=False))
     return _view_of(use, rows, use.subject.shape)
 
 

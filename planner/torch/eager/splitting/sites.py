@@ -296,7 +296,8 @@ class Splitter:
             return self.joined(source, sums, row_count, count).sum() * scale
         with self._evaluating(source, rows, row_count, count, is_summed=True) as (before, done):
             before(0)
-            total = chunks.summed(rows, row_count, count, scale, any(site.tied_bytes for site in source.sites))
+            is_tied = any(site.tied_bytes for site in source.sites)
+            total = chunks.summed(rows, row_count, count, scale, is_tied, self.host.taper.has_hooks)
             before(count)
             return done(total)
 
