@@ -94,7 +94,8 @@ class Guards:
                     continue
                 if may_copy and tensor.requires_grad and any(tape.held for tape, _ in cell.uses()):
                     self.note_stale_cast(cell)
-                if may_copy and cell.nbytes <= self.spare_bytes:
+                is_buffer = cell.group & FIXED and not cell.is_weight  # unlike a weight, it is seldom only read so
+                if may_copy and (is_buffer or cell.nbytes <= self.spare_bytes):
                     self.spare_bytes -= cell.nbytes * self._copy_for_readers(cell)
                 if room_bytes is not None:
                     self._copy_for_pendings(cell, room_bytes)

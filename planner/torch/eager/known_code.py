@@ -30,7 +30,7 @@ class Reach(IntEnum):
 
 
 # Their kernels are functions of their arguments and of PyTorch's own generators.
-_KNOWN_LIBRARIES = ("bitsandbytes", "flash_attn", "liger_kernel", "torchvision")
+_KNOWN_LIBRARIES = ("bitsandbytes", "flash_attn", "liger_kernel", "torchvision", "trl.kernels")
 _STATELESS_LIBRARIES = ("einops", "functools", "itertools", "math", "numpy", "operator", "torch", "triton", "typing")
 _STATEFUL_NAMES = frozenset(
     ["default_generator", "distributed", "load", "manual_seed", "random", "save", "seed", "set_rng_state"]

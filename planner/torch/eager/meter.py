@@ -62,6 +62,7 @@ class Meter:
             self.tracker.hidden_bytes = self.known_hidden_bytes + note.unseen.at(current.scale) * (not self.is_watched)
         else:
             current = Pass(key, None, 1.0)
+            self.tracker.hidden_bytes = self.known_hidden_bytes
         self.passes.append(current)
         self._pass_start_bytes = self.level() + self.room.freed_bytes
         self.note_peak(self.tracker.live_bytes, "")

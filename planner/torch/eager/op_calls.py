@@ -4,7 +4,7 @@ from __future__ import annotations
 
 from contextlib import suppress
 from math import prod
-from typing import NamedTuple
+from typing import Any, NamedTuple
 
 import numpy as np
 import torch
@@ -49,11 +49,16 @@ def layouts_of(tensors: list[torch.Tensor]) -> tuple[Layout, ...]:
     return tuple([Layout(t.shape, t.dtype, t.is_contiguous()) for t in tensors if has_storage(t) and not t.is_nested])
 
 
-def guessed_result_bytes(info: OpInfo, operands: tuple[Layout, ...], args: tuple[object, ...]) -> int:
+def guessed_result_bytes(info: OpInfo, operands: tuple[Layout, ...], args: tuple[Any, ...], kwargs: Any) -> int:
     """Of a call that has never run. Asking its `meta` kernel would take longer than most kernels do."""
     kind = kind_of(info.type)
     if info.written or (kind is Kind.REDUCTION and "backward" not in info.name):
         return 0
+    if (kind is Kind.FILL or info.is_uninitialized or not operands) and (
+        shapes := [a for a in args if type(a) is list]
+    ):
+        dtype = kwargs.get("dtype") or (operands[0].dtype if operands else torch.get_default_dtype())
+        return int(prod(shapes[0]) * dtype.itemsize)
     if info.name in ("mm", "addmm", "bmm", "baddbmm") and len(operands) > 1:
         left, right = operands[-2:]
         return Layout((*left.shape[:-1], right.shape[-1]), left.dtype, True).nbytes
@@ -66,6 +71,8 @@ def guessed_result_bytes(info: OpInfo, operands: tuple[Layout, ...], args: tuple
         return int(rows * operands[0].shape[-1] * operands[0].dtype.itemsize)
     if info.name == "embedding":
         return prod(operands[1].shape) * operands[0].nbytes // max(1, operands[0].shape[0])
+    if info.name == "_to_copy" and operands and (dtype := kwargs.get("dtype")):
+        return int(prod(operands[0].shape) * dtype.itemsize)
     return sum(sizes) if kind in (Kind.COPY, Kind.ATTENTION, Kind.CONVOLUTION) else max(sizes, default=0)
 
 
@@ -80,6 +87,8 @@ def guessed_workspace(info: OpInfo, operands: tuple[Layout, ...], results: tuple
     if kind is Kind.POINTWISE:
         return casts
     if info.name in ("sum", "mean"):
+        if operands and not operands[0].dtype.is_floating_point and operands[0].dtype.itemsize < 8:
+            return 8 * int(prod(operands[0].shape))  # it counts in 64 bits
         return 2 * sizes[0] if widest == 2 else casts
     if kind is Kind.MATMUL:
         return sum(sizes) // 2 if widest == 2 else 0

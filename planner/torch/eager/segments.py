@@ -20,7 +20,7 @@ from .borrowing import BlockRun
 from .inputs import arguments_of, given_bytes, tensors_behind
 from .meter import Meter, Pass
 from .op_info import tensors_in
-from .record import BACKWARD, FORWARD, Level, PassKey, PassNote, scale_between
+from .record import AFTER, BACKWARD, FORWARD, Level, PassKey, PassNote, scale_between
 from .shared import Shared
 from .stock_blocks import Twins
 from .structure import RECOMPUTE, Structure
@@ -49,6 +49,7 @@ class Segments:
         self.has_new_calls = False  # of a function that their segment did not call when it was recorded
         self.trained_bytes = 0  # of the weights that closed tapes have read, in a recorded step
         self._units, self._is_of_block = 0, False  # the latter is of the open tape
+        self._afters: Counter[Any] = Counter()
         self._paused: Tape | None = None
         self._last_like: dict[Any, tuple[float, Structure | None]] = {}  # the scale and structure of the latest
         self._twins: list[Twins] = []
@@ -190,6 +191,11 @@ class Segments:
         else:
             self._set_alarm(current)
         return tape
+
+    def key_for_after(self) -> PassKey:
+        """Of the user's code that comes next. It does not depend on how often the tapes before it were cut."""
+        self._afters[self.key[1:3]] += 1
+        return self.key._replace(phase=AFTER, piece=self._afters[self.key[1:3]])
 
     def packed(self) -> Level:
         return Level(self.taper.packed_weight_bytes, self.taper.packed_bytes - self.taper.packed_weight_bytes)

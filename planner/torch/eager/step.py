@@ -25,7 +25,7 @@ from .meter import Meter
 from .modes import Mode
 from .op_calls import OpCall
 from .op_info import tensors_in
-from .record import AFTER, BACKWARD, FORWARD, Manner, PassKey
+from .record import BACKWARD, FORWARD, Manner, PassKey
 from .recording import Recording
 from .restoring import Backward
 from .segments import Segments
@@ -243,7 +243,7 @@ class Step:
                 self._result_sizes = given_bytes(outputs)[1], self._given_bytes
             self.shared.guards.after_call()
             if self.meter.mode is not Mode.EAGER:
-                current = self.meter.begin(self.segments.key._replace(phase=AFTER), self._result_sizes)
+                current = self.meter.begin(self.segments.key_for_after(), self._result_sizes)
                 if current.note is None or self.meter.recording is not None:
                     scored = [tensor for tensor in outputs if type(tensor) is torch.Tensor and tensor.requires_grad]
                     self.meter.prepare(current, _LOSS_TENSORS * given_bytes(scored)[1])

@@ -168,7 +168,10 @@ class Tape:
         self.saved.pop(value, None)
         is_stale = self.is_stale(value)
         del self.held[value]
-        if copy is not None and (self.is_closed or self.is_root(value)) and not is_stale:
+        if is_stale and self.backup is not None and (first := self.backup.of(tensor, self.versions[value])) is not None:
+            self.hold(value, first)
+            self.suspects.pop(value, None)
+        elif copy is not None and (self.is_closed or self.is_root(value)) and not is_stale:
             self.hold(value, copy_of(tensor, copy()))
             self.origins.pop(value, None)
             self.suspects.pop(value, None)

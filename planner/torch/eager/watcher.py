@@ -58,7 +58,7 @@ class Watcher(compat.DispatchMode):
         if call.need_bytes is None:
             self.device.try_aside(call, info, args, kwargs)
             expected_bytes = call.need_bytes or (
-                guessed_result_bytes(info, call.operands, args) + guessed_workspace(info, call.operands, ())
+                guessed_result_bytes(info, call.operands, args, kwargs) + guessed_workspace(info, call.operands, ())
             )
             self.before_op(expected_bytes)
             made = self.device.run_first(call, info, args, kwargs)

@@ -233,7 +233,9 @@ ACTIONS = {
     "write_detached": Feature("h.detach().mul_(0.5)"),
     "write_operand_later": Feature("offset = torch.ones_like(h[0, 0])\nh = h + offset", later="offset.mul_(3)"),
     "write_saved": Feature("h = h.tanh()\nh.mul_(2)", REFUSED, weight=0.5),
-    "write_saved_later": Feature("saved = h * 1\nh = saved.sin()", REFUSED, later="saved.add_(1)", weight=0.5),
+    "write_saved_later": Feature(
+        "saved = h * 1\nh = saved.sin()", REFUSED | Trait.AFTER_CHUNKS, later="saved.add_(1)", weight=0.5
+    ),
     # Writes that it does not
     "write_data": Feature("h.data.mul_(0.5)"),
     "write_data_later": Feature(later="h.data.mul_(0.5)", traits=Trait.AFTER_CHUNKS),

@@ -91,7 +91,7 @@ class _Summing:
     count: int
     scale: Any
     is_tied: bool
-    checks_versions: bool  # as eager does, unless someone else's saved-tensor hooks are on
+    checks_versions: bool
     seed: torch.Tensor | None = None  # of each chunk's backward pass
 
     def with_gradients(self) -> tuple[torch.Tensor, list[torch.Tensor | None]]:

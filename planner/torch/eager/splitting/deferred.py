@@ -166,7 +166,7 @@ def _evaluated(narrow: Narrow) -> Any:
     else:
         made = evaluator.joined(source, narrow.rows, narrow.row_count, count)
     if with_gradient := [tensor for tensor in tensors_in([made]) if tensor.requires_grad]:
-        witness, earlier = Witness(source.sites[0].path), source.earlier()
+        witness, earlier = Witness(source.sites[0].path, evaluator.checks_versions), source.earlier()
         for tensor in with_gradient:
             tensor.register_hook(witness)
         if is_summed:

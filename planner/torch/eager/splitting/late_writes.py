@@ -21,11 +21,11 @@ from .expression import Expression, Leaf, in_order
 class Witness:
     """Of one evaluation in chunks. It is a hook on the results, and holds no tensor until one has to be watched."""
 
-    def __init__(self, path: str) -> None:
-        self.path, self.is_over = path, False
+    def __init__(self, path: str, checks_versions: bool) -> None:
+        self.path, self.checks_versions, self.is_over = path, checks_versions, False
         self._watched: list[tuple[torch.Tensor, int, Suspect]] = []
 
-    def watch(self, tensor: torch.Tensor, how: str = "behind autograd's back") -> None:
+    def watch(self, tensor: torch.Tensor, how: str = "in place") -> None:
         with compat.overrides_off():
             self._watched.append((tensor, tensor._version, Suspect(tensor.untyped_storage(), how)))
 
@@ -39,7 +39,8 @@ class Witness:
         if not compat.backward_keeps_graph():
             self._watched, self.is_over = [], True
         for tensor, version, suspect in watched:
-            compat.unchanged((tensor, version))
+            if self.checks_versions:
+                compat.unchanged((tensor, version))
             if suspect.has_changed() or tensor.untyped_storage() is not suspect.storage():
                 raise PlannerError(
                     f"the result of {self.path or 'a linear layer'} was used in chunks, and since then a tensor of "

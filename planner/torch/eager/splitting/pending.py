@@ -36,6 +36,9 @@ class Evaluator(Protocol):
 
     device: RuntimeDevice
 
+    @property
+    def checks_versions(self) -> bool: ...
+
     def count_for(self, source: Pending, rows: Expression, row_count: int, is_summed: bool) -> int: ...
 
     def joined(self, source: Pending, rows: Expression, row_count: int, count: int) -> Any: ...

@@ -22,7 +22,7 @@ from ..taper import Taper
 from . import chunks, counts
 from .counts import Footprint
 from .deferred import Deferred
-from .expression import Expression, Modes, RowOp, Rows, Weight, in_order
+from .expression import Expression, Leaf, Modes, RowOp, Rows, Weight, in_order
 from .late_writes import Witness
 from .pending import Pending, Site, fixed
 from .products import product, product_operands
@@ -93,12 +93,24 @@ class Splitter:
         self._stretches: list[_Stretch] = []
         self._own: weakref.WeakSet[Pending] = weakref.WeakSet()
 
+    @property
+    def checks_versions(self) -> bool:
+        """Whether eager would refuse a write to what it has saved. Under someone else's hooks it does not."""
+        return self.host.taper.has_hooks
+
     def note(self, pending: Pending) -> None:
         self.guards.pendings.add(pending)
         self._own.add(pending)
+        self._make_known(tensors_in((*pending.call[1], *pending.call[2].values())))
 
     def guard(self, witness: Witness, summed: Expression) -> None:
         self.guards.sums[witness] = weakref.ref(summed)
+        self._make_known([part.tensor for part in in_order([summed]) if isinstance(part, Leaf)])
+
+    def _make_known(self, tensors: list[torch.Tensor]) -> None:
+        """The guards meet writes only into storages that the tracker knows, and no tape may have read these."""
+        with compat.overrides_off():
+            self.host.room.tracker.find_all(tensors)
 
     def _number(self, what: Any) -> int:
         place = (what, *self.host.segments.key[1:3])
@@ -297,7 +309,7 @@ class Splitter:
         with self._evaluating(source, rows, row_count, count, is_summed=True) as (before, done):
             before(0)
             is_tied = any(site.tied_bytes for site in source.sites)
-            total = chunks.summed(rows, row_count, count, scale, is_tied, self.host.taper.has_hooks)
+            total = chunks.summed(rows, row_count, count, scale, is_tied, self.checks_versions)
             before(count)
             return done(total)
 
