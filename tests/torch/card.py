@@ -292,7 +292,7 @@ class Card(compat.DispatchMode):
         def run(roots, *args, **kwargs):
             if compat.backward_id() != -1:
                 return run_engine(roots, *args, **kwargs)
-            carried, stream, outcome = _thread_state(), self.current_stream, []
+            carried, stream, outcome = _thread_state(self), self.current_stream, []
 
             def work():
                 try:
@@ -345,10 +345,10 @@ class Card(compat.DispatchMode):
             self.captured = None
 
 
-def _thread_state():
-    """A context with what the engine carries over to its own threads."""
+def _thread_state(card):
+    """A context with what the engine carries over to its own threads. A card is there whichever thread asks."""
     modes, function_modes, hooks = (
-        _get_current_dispatch_mode_stack(),
+        dict.fromkeys([card, *_get_current_dispatch_mode_stack()]),
         compat.function_modes(),
         compat.saved_tensor_hooks(),
     )

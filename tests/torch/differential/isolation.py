@@ -31,6 +31,7 @@ def work(program, trials, options, pipe):
     for trial in trials:
         try:
             judge = judge or Judge(program, **options)
+            pipe.send(bool(judge.eager))
             verdict = judge.verdict(trial)
         except Exception as error:  # from `report`, `remove`, the card or the judge
             verdict = Verdict(trial, Outcome.RAISED, traceback.format_exc(), error=type(error).__name__)
@@ -44,6 +45,7 @@ class Job:
     program: Program
     trials: list
     verdicts: list = field(default_factory=list)
+    has_run_eager: bool = False
 
     def start(self, options, timeout_s):
         self.pipe, writing = CONTEXT.Pipe(duplex=False)
@@ -62,10 +64,13 @@ class Job:
         trial = self.trials[len(self.verdicts)]
         if self.pipe.poll():
             try:
-                return self.pipe.recv()
+                if isinstance(message := self.pipe.recv(), Verdict):
+                    return message
+                self.has_run_eager = True
             except EOFError:
                 self.process.join(5)
-                return Verdict(trial, Outcome.DIED, f"exit code {self.process.exitcode}")
+                outcome = Outcome.DIED if self.has_run_eager else Outcome.EAGER_DIES
+                return Verdict(trial, outcome, f"exit code {self.process.exitcode}")
         return Verdict(trial, Outcome.HUNG) if time.monotonic() > self.deadline else None
 
 
@@ -88,6 +93,6 @@ def judged(tasks, jobs=1, timeout_s=60, **options):
                 job.stop()
                 running.remove(job)
                 yield job.program, job.verdicts
-            elif verdict.outcome in (Outcome.DIED, Outcome.HUNG, Outcome.LEFT_ON):
+            elif verdict.outcome in (Outcome.EAGER_DIES, Outcome.DIED, Outcome.HUNG, Outcome.LEFT_ON):
                 job.stop()
                 job.start(options, timeout_s)

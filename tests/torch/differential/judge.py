@@ -26,6 +26,7 @@ class Outcome(Enum):
     SAME = "same results"
     ROUNDING = "within what rounding does to eager"
     BOTH_RAISE = "both raise"
+    EAGER_DIES = "PyTorch itself crashes"
     BUDGET_ERROR = "BudgetError at a tight budget"
     UNOBTAINABLE = "PlannerError where it is fair"
     HIDDEN = "over budget where a CPU hides it"  # in the program's own code. The simulated card hides nothing.
