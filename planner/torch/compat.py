@@ -775,8 +775,9 @@ def tensor_tables(module: Any) -> tuple[dict[str, Any], dict[str, Any]]:
     return module._parameters, module._buffers
 
 
-def has_hooks(module: Any) -> bool:
-    return has_forward_hooks(module) or bool(module._backward_hooks or module._backward_pre_hooks)
+def hooks_of(module: Any) -> list[Any]:
+    tables = module._forward_hooks, module._forward_pre_hooks, module._backward_hooks, module._backward_pre_hooks
+    return [hook for table in tables for hook in table.values()]
 
 
 def has_global_module_hooks() -> bool:

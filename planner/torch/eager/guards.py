@@ -36,13 +36,11 @@ class Guards:
         self.vectors = Vectors((), room.tracker.device)
         self.spare_bytes = 0  # for copies of what is written outside the model
         self._aliased: list[Any] = []
-        self._loose: list[weakref.ref[Handle]] = []  # over storages that their tapes have given up
         self._cast: list[Cell] = []  # each `has_stale_cast`
 
     def begin_step(self, limit_bytes: int, state: Iterable[tuple[Any, int]]) -> None:
         """`state` has the storage of each weight and buffer, weakly, and the number of those that lie in it."""
         self.spare_bytes, self._aliased = int(_SHARE_FOR_COPIES * limit_bytes), []
-        self._loose = [reference for reference in self._loose if reference() is not None]
         while self._cast:
             self._cast.pop().has_stale_cast = False
         for reference, count in state:
@@ -102,26 +100,27 @@ class Guards:
                 self._suspect(cell, how)
         return max(0, self.tracker.live_bytes - before_bytes)
 
-    def before_swap(self, tensor: torch.Tensor, other: torch.Tensor, counted: Iterable[Handle]) -> None:
+    def before_swap(self, tensor: torch.Tensor, other: torch.Tensor, latest: Iterable[Handle]) -> None:
         """For `tensor.data = other`. The old storage is not written to, so as a source it only has to be held.
 
-        Where autograd saved this very tensor as an op's input, eager's backward reads the new contents.
+        Where autograd saved this very tensor as an op's input, eager's backward reads the new contents. `latest` are
+        the handles that no closed tape has.
         """
         with compat.overrides_off():
             cell = self.tracker.get(tensor.untyped_storage()) if has_storage(tensor) else None
-            handles = [*counted, *(handle for reference in self._loose if (handle := reference()) is not None)]
             for tape, value in () if cell is None else cell.uses():
                 if tape.held.get(value) is tensor:
                     tape.held[value] = tensor.detach()
-                handles += tape.handles(value)
+            if type(tensor) is torch.nn.Parameter:  # its handles have the weight itself
+                return
             results = [] if tensor.grad_fn is None else list(compat.saved_by(tensor.grad_fn))
-            for handle in handles:
+            closed = (reference() for tape in self.room.tapes() for reference in tape.every)
+            for handle in filter(None, (*latest, *closed)):
                 if handle.given_id != id(tensor) or (saved := handle.tensor) is None or saved is tensor:
                     continue
                 if saved.is_set_to(tensor) and handle not in results:
-                    if handle.tape is not None and cell is not None:
-                        handle.tape.saved.pop(dict(cell.uses()).get(handle.tape, -1), None)
-                    self._loose.append(weakref.ref(handle))
+                    if handle.tape is not None:
+                        handle.tape.let_go_of(handle)
                     handle.tensor = saved.detach()
                     compat.set_data(handle.tensor, other)
 
@@ -149,7 +148,6 @@ class Guards:
         copy = self._copier(cell)
         with self.room.lock:
             for tape, value in cell.uses():
-                self._loose += tape.saved.get(value, ())
                 tape.before_write(value, None if cell.has_stale_cast and not tape.is_closed else copy)
         cell.forget_contents()
 
@@ -184,7 +182,7 @@ class Guards:
                 and tape.held[value].untyped_storage() is cell.storage()
             ):
                 tape.suspects[value] = suspect()
-                self._loose += tape.saved.pop(value, ())  # backward has to read it as it will be then
+                tape.saved.pop(value, None)  # backward has to read it as it will be then
         for pending in self._pendings_over(cell):
             pending.suspect(suspect())
         self._watch_for_sums(cell, how)

@@ -85,13 +85,14 @@ def guessed_workspace(info: OpInfo, operands: tuple[Layout, ...], results: tuple
     casts = sum(o.nbytes // o.dtype.itemsize * widest for o in operands if o.dtype.itemsize < widest)
     copies = sum(operand.nbytes for operand in operands if not operand.is_contiguous)
     if kind is Kind.POINTWISE:
-        return casts
+        return 0 if info.name.startswith(("masked_fill", "where")) else casts  # a mask is read as it is
     if info.name in ("sum", "mean"):
         if operands and not operands[0].dtype.is_floating_point and operands[0].dtype.itemsize < 8:
             return 8 * int(prod(operands[0].shape))  # it counts in 64 bits
         return 2 * sizes[0] if widest == 2 else casts
     if kind is Kind.MATMUL:
-        return sum(sizes) // 2 if widest == 2 else 0
+        is_narrow = widest == 2 or torch.backends.mkldnn.matmul.fp32_precision == "bf16"
+        return sum(sizes) // 2 if is_narrow else 0
     if kind is Kind.ATTENTION:
         return min(max(sizes) // 4, _ATTENTION_BYTES_PER_THREAD) * int(torch.get_num_threads())
     if kind is Kind.CONVOLUTION:

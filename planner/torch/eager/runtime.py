@@ -207,8 +207,7 @@ class Runtime:
         if self.shared is not None and not self.has_units:
             if isinstance(tensor, nn.Parameter):
                 self.state.note_swap(other, self.shared.room.tracker)
-            counting = None if self.open is None or tensor.is_leaf else self.open.step.counting
-            self.shared.guards.before_swap(tensor, other, () if counting is None else counting.handles())
+            self.shared.guards.before_swap(tensor, other, () if self.open is None else self.open.step.latest_handles())
 
     @property
     def latest_step_s(self) -> float:

@@ -33,7 +33,7 @@ from .shared import MOST_CALLS, Shared
 from .splitting.counts import Gauge
 from .splitting.deferred import whole
 from .splitting.sites import SplitRules, Splitter
-from .tape import Tape
+from .tape import Handle, Tape
 from .watcher import Watcher
 
 _NOTHING = nullcontext()
@@ -83,6 +83,14 @@ class Step:
         """Whether a call without gradients, made now, may lie between two backward passes over one graph."""
         is_kept = self.keeps_graph and self._parts <= MOST_CALLS and any(part() for part in self._first_graph)
         return is_kept and not torch.is_grad_enabled()
+
+    def latest_handles(self) -> Iterator[Handle]:
+        """Those that no closed tape has."""
+        if self.counting is not None:
+            yield from self.counting.handles()
+        if self.taper.tape is not None:
+            yield from filter(None, (reference() for reference in self.taper.tape.every))
+        yield from self.taper.packs
 
     # Calls of the model
 

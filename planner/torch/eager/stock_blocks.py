@@ -4,7 +4,7 @@ Writing a tape costs the host more than the block's own Python does. But a libra
 layout, makes the same calls as its twin did a moment ago, or as it did itself in the last step. So it may *borrow* that
 tape, with its own inputs and weights as the roots. This is done only for a *stock* block, whose record shows that:
 
-- every call came from a library whose layers are made to be checkpointed, and no module has a hook;
+- every call came from a library whose layers are made to be checkpointed, and no module has a hook of the user's;
 - every call is on the tape, none read a tensor's contents on the host, and none wrote outside the block;
 - it left its own attributes as they were.
 
@@ -33,6 +33,7 @@ from .tape import Tape, layout_of
 _STOCK_LIBRARIES = frozenset(
     ["bitsandbytes", "diffusers", "kernels", "liger_kernel", "peft", "timm", "torch", "torchvision", "transformers"]
 )
+_COLLECTING_HOOKS = "transformers.utils.output_capturing"  # they only gather hidden states and router logits
 _CONTAINERS = (dict, OrderedDict, list, set)
 _SIMPLE = (bool, int, float, str, type(None), torch.dtype)
 _requires_grad = attrgetter("requires_grad")
@@ -76,7 +77,9 @@ class Snapshot:
             tensor for table in tables for tensor in table.values() if tensor is not None
         ]
         self.is_stock = not compat.has_global_module_hooks() and all(
-            _is_stock(type(module).__module__) and _is_stock(module.forward.__module__) and not compat.has_hooks(module)
+            _is_stock(type(module).__module__)
+            and _is_stock(module.forward.__module__)
+            and all(getattr(hook, "__module__", None) == _COLLECTING_HOOKS for hook in compat.hooks_of(module))
             for module in modules
         )
 

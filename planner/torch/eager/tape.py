@@ -75,6 +75,7 @@ class Tape:
         self.held: dict[int, torch.Tensor] = {}
         self.versions: dict[int, int] = {}  # of those
         self.saved: dict[int, list[weakref.ref[Handle]]] = {}
+        self.every: list[weakref.ref[Handle]] = []  # also those that it will never empty
         self.free: list[int] = []  # roots that would be alive without this tape
         self.trained: list[torch.Tensor] = []  # the weights that its backward pass gives gradients to
         self.outsiders: list[int] = []  # other roots that no tape made, such as buffers and inputs
@@ -110,6 +111,11 @@ class Tape:
             if handle is not None:
                 handles.append(handle)
         return handles
+
+    def let_go_of(self, handle: Handle) -> None:
+        """Its value is never dropped."""
+        for value in [value for value in self.saved if handle in self.handles(value)]:
+            del self.saved[value]
 
     # Dropping
 

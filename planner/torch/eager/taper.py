@@ -514,7 +514,8 @@ class Taper:
             if (cell is not None and cell.is_weight) or type(tensor) is Parameter:
                 self.packed_weight_bytes += size
                 continue
-            handle.tape = tape
+            handle.tape, reference = tape, _reference(handle)
+            tape.every.append(reference)
             is_known = cell is not None and cell.tape is tape.reference and cell.version == handle.version
             if cell is not None and is_known and cell.dtype is tensor.dtype:
                 value = cell.value
@@ -530,7 +531,6 @@ class Taper:
                 if cell.is_exposed or not storage.resizable() or tensor._version != handle.version:
                     continue
                 value = self._read(tape, tensor, storage)
-            reference = _reference(handle)
             cell.is_saved, tape.packs[-1] = True, (value, size, reference)
             if value in tape.saved:
                 tape.saved[value].append(reference)
@@ -585,11 +585,12 @@ class Taper:
                 break
             if value is None:
                 continue
-            handle.tape, handle.layout = tape, layout
+            handle.tape, handle.layout, reference = tape, layout, _reference(handle)
+            tape.every.append(reference)
             if value in tape.saved:
-                tape.saved[value].append(_reference(handle))
+                tape.saved[value].append(reference)
                 continue
-            tape.saved[value], cell = [_reference(handle)], self.tracker.find(tensor.untyped_storage())
+            tape.saved[value], cell = [reference], self.tracker.find(tensor.untyped_storage())
             cell.is_saved = True
             if value not in tape.held:
                 tape.held[value], tape.versions[value] = tensor, handle.version

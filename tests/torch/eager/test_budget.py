@@ -41,6 +41,26 @@ def test_the_report_has_the_measured_peak_and_a_verified_plan_with_its_bound(cap
     assert "Modelled peak" in (tmp_path / "step.html").read_text()
 
 
+def test_the_report_tells_of_the_whole_job():
+    report = planner.torch.report(train(Stack(), step, "60%", steps=5).model)
+    assert report.steps == {"recorded": 1, "planned": 4, "eager": 0, "careful": 0}
+    assert report.step_time_us > 0 and report.planning_time_us > 0
+    assert not report.is_peak_measured and "latest step (modelled)" in str(report)
+
+
+def test_a_model_that_is_trained_but_never_called_says_so():
+    model = planner.torch.apply(nn.Linear(32, 32), "1MiB")
+    model.forward(X).sum().backward()
+    with pytest.warns(planner.torch.BudgetWarning, match="not enforced"):
+        torch.optim.SGD(model.parameters(), 0.1).step()
+
+
+@pytest.mark.filterwarnings("ignore::DeprecationWarning")
+def test_a_model_with_a_budget_can_be_scripted():
+    model = planner.torch.apply(nn.Sequential(nn.Linear(32, 32), nn.Tanh()), "1MiB")
+    assert torch.equal(torch.jit.script(model)(X), model(X))
+
+
 def test_weights_that_are_too_large_are_refused_at_once():
     with pytest.raises(planner.BudgetError, match="the weights alone take"):
         planner.torch.apply(Stack(), "10KiB")

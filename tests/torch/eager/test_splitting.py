@@ -33,6 +33,23 @@ def scaled_in_place(logits):
     return flat_loss(logits)
 
 
+def sliced_and_scaled(logits):
+    logits = logits[:, :-1]
+    logits.div_(0.7)
+    return flat_loss(logits, LABELS[:, 1:])
+
+
+def with_banned_columns(logits):
+    logits[..., [0, 5]] = -1e4
+    logits[:, :, 7] = 0
+    return flat_loss(logits)
+
+
+def mixture(logits):
+    sharp, flat = logits.log_softmax(-1), (logits / 3).log_softmax(-1)
+    return functional.nll_loss(torch.stack([sharp, flat]).logsumexp(0).flatten(0, 1), LABELS.flatten())
+
+
 LOSSES = {
     "ignored labels": flat_loss,
     "smoothing and class weights": lambda logits: flat_loss(logits, weight=WEIGHTS, label_smoothing=0.1),
@@ -55,6 +72,10 @@ LOSSES = {
     "picked by index": lambda logits: -logits.log_softmax(-1)[torch.arange(3)[:, None], range(67), IGNORING].mean(),
     "a distribution": lambda logits: -torch.distributions.Categorical(logits=logits).log_prob(LABELS).mean(),
     "in place": scaled_in_place,
+    "in place on a slice": sliced_and_scaled,
+    "assigned columns": with_banned_columns,
+    "a stack": mixture,
+    "beside a detached copy": lambda logits: flat_loss(logits - logits.detach().tanh()),
 }
 
 
@@ -67,6 +88,16 @@ def test_a_loss_in_the_users_loop_is_split(name):
     ours = train(model, step, BUDGET)
     assert_close(ours, train(model, step))
     assert ours.peak <= 1.01 * BUDGET
+
+
+def test_logits_may_be_scored_after_the_update_if_there_is_room_for_a_copy_of_the_head():
+    def step(model, _):
+        backward(flat_loss(logits := model(X)))
+        torch.optim.SGD(model.parameters(), 0.5).step()
+        return logits.detach().logsumexp(-1)
+
+    model = headed()
+    assert_close(train(model, step, BUDGET), train(model, step))
 
 
 def test_distillation_splits_the_teacher_too():

@@ -99,15 +99,51 @@ def test_lightning_logs_and_trains():
 
 
 @pytest.mark.parametrize("is_reentrant", [False, True])
-def test_the_models_own_checkpointing_may_be_left_on(is_reentrant):
+def test_a_librarys_checkpointing_gives_way_until_the_budget_is_removed(is_reentrant):
     pytest.importorskip("transformers")
     model, inputs = FAMILIES["gpt2"].build()
     model.gradient_checkpointing_enable({"use_reentrant": is_reentrant})
+    calls = []
+    model.transformer.h[0].attn.register_forward_pre_hook(lambda *_: calls.append(1))
 
     def step(model, _):
+        calls.clear()
         return backward(loss_of(model, inputs))
 
-    assert_identical(train(model, step, "min", split=False), train(model, step))
+    expected, ours = train(model, step), train(model, step, "min", split=False)
+    assert_identical(ours, expected)
+    assert len(calls) == 1 and ours.peak <= 1.01 * expected.peak
+    step(planner.torch.remove(ours.model), 0)
+    assert len(calls) == 2
+
+
+class Native(torch.autograd.Function):
+    """It is given an object that may do anything, so we cannot run it again."""
+
+    @staticmethod
+    def forward(context, x, _):
+        return x.clone()
+
+    @staticmethod
+    def backward(context, gradient):
+        return gradient, None
+
+
+class NativeLayer(torch.nn.Linear):
+    def forward(self, x):
+        for _ in range(8):
+            x = Native.apply(super().forward(x), self).sin()
+        return x
+
+
+def test_a_librarys_checkpointing_stays_on_where_only_it_can_run_a_layer_again():
+    from torch.distributed.algorithms._checkpoint.checkpoint_wrapper import checkpoint_wrapper
+
+    model = Stack(8, lambda: checkpoint_wrapper(NativeLayer(32, 32), preserve_rng_state=False))
+    expected = train(model, step, given_bytes=X.nbytes)
+    ours = train(model, step, int(1.5 * expected.peak), given_bytes=X.nbytes)
+    assert_identical(ours, expected)
+    assert ours.peak <= 1.5 * expected.peak and ours.peaks[-1] <= 1.01 * expected.peak
 
 
 class Block(torch.nn.Module):
@@ -127,6 +163,40 @@ def test_compiled_blocks_are_run_again_whole():
 
     ours = assert_fits_the_same(Stack(block=Block), compiled_step, 0.65)
     assert planner.torch.report(ours.model).recomputed.keys() >= {"layers.*"}
+
+
+def test_a_model_that_is_compiled_whole_keeps_its_budget_with_its_blocks_compiled():
+    graphs = []
+
+    def noting(graph, inputs):
+        graphs.append([node.target for node in graph.graph.nodes])
+        return torch._dynamo.lookup_backend("aot_eager")(graph, inputs)
+
+    def compiled_step(model, _):
+        return step(torch.compile(model, backend=noting))
+
+    model = Stack(block=Block)
+    expected = train(model, step)
+    ours = train(model, compiled_step, budget := int(0.65 * expected.peak), split=False)
+    assert_identical(ours, expected)
+    assert ours.peak <= 1.01 * budget
+    assert [graph.count(torch.nn.functional.gelu) for graph in graphs] in ([1], [1, 1])  # its input may need a gradient
+
+
+def test_two_models_share_one_budget_and_both_heads_are_split():
+    models, labels = [Stack(2, head=torch.nn.Linear(32, 2000)) for _ in range(2)], torch.arange(len(X))
+
+    def gradients(policy, reference):
+        for _ in range(3):
+            policy.zero_grad()
+            own, others = (each(X).log_softmax(-1).gather(1, labels[:, None]) for each in (policy, reference))
+            (own - others).sigmoid().mean().backward()
+        return [weight.grad for weight in policy.parameters()]
+
+    models[1].requires_grad_(False)
+    expected = gradients(*copy.deepcopy(models))
+    torch.testing.assert_close(gradients(*planner.torch.apply(models, "3MiB")), expected)
+    assert planner.torch.report(models[1]).split.keys() == {"0.head", "1.head"}
 
 
 def test_optimizer_steps_in_gradient_hooks():

@@ -1,0 +1,85 @@
+"""Failures that seeds have found, shrunk. They stand here since a new feature changes what every seed means."""
+
+import pytest
+
+pytest.importorskip("torch")
+
+from tests.torch.differential.judge import Judge, Outcome, Trial
+from tests.torch.differential.program import Program, Use
+
+
+def uses(*names, when=""):
+    return tuple(Use(name, when=when) for name in names)
+
+
+def around(name, inner):
+    return (Use(name, uses(inner)),)
+
+
+EXACT, SPLIT = Trial("min", False), Trial("min", True)
+MLP, WIDE, HEAD = (uses("mlp"),) * 2, (uses("wide_mlp"),), {"blocks": (), "classes": 2048}
+RIGHT = {
+    "a norm under inference_mode": (
+        Program(blocks=(uses("instance_norm"),), events=uses("inference_input_reused")),
+        EXACT,
+    ),
+    "labels that pick scores": (Program(**HEAD, loss=uses("indexed"), events=uses("labels_data_written")), SPLIT),
+    "the bias of a split layer": (Program(blocks=WIDE, events=uses("biases_written")), SPLIT),
+    "a bias written twice": (Program(blocks=MLP, events=uses("biases_written", "biases_written_by_numpy")), EXACT),
+    "a weight that eager does not save": (Program(**HEAD, events=uses("weights_written")), SPLIT),
+    "a bias before a second-order pass": (
+        Program(**HEAD, backward=uses("gradient_penalty"), events=uses("biases_data_written")),
+        SPLIT,
+    ),
+    "a bias under autocast": (
+        Program(**HEAD, forward=around("autocast", "one_call"), events=uses("biases_updated_fused")),
+        SPLIT,
+    ),
+    "a large buffer": (Program(blocks=(uses("streamed_weights", "mlp"),) * 2, events=uses("buffers_written")), EXACT),
+    "other data for a shared tensor": (
+        Program(blocks=((Use("wide_mlp", uses("write_dlpack", "assign_data_later")),),)),
+        EXACT,
+    ),
+    "columns assigned": (Program(**HEAD, on_logits=uses("write_slice")), SPLIT),
+    "a cast that autocast keeps": (
+        Program(blocks=(uses("bias_written_after_use"),) * 2, forward=around("autocast", "two_calls")),
+        EXACT,
+    ),
+    "an interrupted first step": (Program(blocks=MLP, forward=uses("interrupted_forward", when="< 1")), EXACT),
+}
+REFUSED = {
+    "labels in a planned step": (Program(**HEAD, events=uses("labels_data_written", when="== 3")), SPLIT),
+    "a weight thawed for a second-order pass": (
+        Program(blocks=(uses("lstm"),), backward=uses("gradient_penalty"), events=uses("thawed_before_backward")),
+        EXACT,
+    ),
+}
+TIGHT = {
+    "two losses, one after the other": (Program(blocks=(), forward=uses("backward_in_order_of_calls")), 0.95),
+    "a mean squared error": (Program(blocks=WIDE, classes=1088, loss=uses("squared_error")), 0.85),
+    "a call that passes us by": (
+        Program(blocks=(), structure="functional", forward=uses("forward_called_directly")),
+        0.7,
+    ),
+}
+
+
+@pytest.mark.parametrize("name", RIGHT)
+def test_it_gives_eagers_results(name):
+    program, trial = RIGHT[name]
+    verdict = Judge(program).verdict(trial)
+    assert verdict.outcome in (Outcome.SAME, Outcome.ROUNDING), verdict.detail
+
+
+@pytest.mark.parametrize("name", REFUSED)
+def test_it_is_refused_since_eagers_results_cannot_be_had(name):
+    program, trial = REFUSED[name]
+    verdict = Judge(program).verdict(trial)
+    assert verdict.outcome is Outcome.UNOBTAINABLE, verdict.detail
+
+
+@pytest.mark.parametrize("name", TIGHT)
+def test_its_budget_is_met_or_the_miss_is_told(name):
+    program, share = TIGHT[name]
+    verdict = Judge(program).verdict(Trial("bytes", True, share))
+    assert verdict.outcome in (Outcome.SAME, Outcome.BUDGET_ERROR), verdict.detail
