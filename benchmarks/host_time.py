@@ -12,6 +12,7 @@ import statistics
 import time
 from collections import defaultdict
 from functools import partial
+from operator import itemgetter
 
 import peft
 import torch
@@ -29,6 +30,7 @@ from planner.torch import measure
 from planner.torch.eager import host_time
 
 WIDTH, WORDS, LONGEST, JOB_STEPS = 32, 1024, 64, 60
+FORWARD, BACKWARD = itemgetter(0), itemgetter(1)
 SIZES = {"hidden_size": WIDTH, "intermediate_size": 112, "num_attention_heads": 2, "vocab_size": WORDS}
 
 
@@ -121,15 +123,15 @@ class Run:
             self.step(length)
         return time.process_time() - self.started
 
-    @property
-    def least(self):
-        return [min(part) for part in zip(*self.seconds, strict=True)]
+    def over(self, other, part=sum):
+        """The median ratio within a round, since a shared machine's speed drifts."""
+        return statistics.median(part(own) / part(its) for own, its in zip(self.seconds, other.seconds, strict=True))
 
     def cost_over(self, eager):
         """Backward's is for each launch, since `estimate` charges the ops that run again one by one."""
         with Launches() as launches:
             own, plain = (run.step(clock=lambda: launches.count)[1] for run in (self, eager))
-        return self.least[0] / eager.least[0], self.least[1] / own / (eager.least[1] / plain)
+        return self.over(eager, FORWARD), self.over(eager, BACKWARD) * plain / own
 
 
 def benchmark(name, rounds, costs):
@@ -142,8 +144,9 @@ def benchmark(name, rounds, costs):
         for run in order.sample(runs, len(runs)):
             run.seconds += [run.step()] * (number >= 0)
     job = Run(build, tight).job_seconds() / Run(build, checkpointing).job_seconds()
-    ratios = ours.least[0] / peer.least[0], sum(ours.least) / sum(peer.least), job, sum(loose.least) / sum(eager.least)
-    row(name, *(f"{1e3 * sum(run.least):.0f}" for run in (eager, peer)), *(f"{ratio:.2f}" for ratio in ratios))
+    ratios = ours.over(peer, FORWARD), ours.over(peer), job, loose.over(eager)
+    times = (f"{1e3 * statistics.median(map(sum, run.seconds)):.0f}" for run in (eager, peer))
+    row(name, *times, *(f"{ratio:.2f}" for ratio in ratios))
     costs["CHECKPOINTED"].append(peer.cost_over(eager))
     costs[way].append(ours.cost_over(eager))
 
@@ -153,7 +156,7 @@ def main():
     parser.add_argument("models", nargs="*", metavar="MODEL", help=f"any of: {'; '.join(MODELS)}")
     parser.add_argument("--rounds", type=int, default=20, help="timed steps of each contender")
     arguments, costs = parser.parse_args(), defaultdict(list)
-    start(arguments.rounds, "least")
+    start(arguments.rounds)
     row(
         "Model",
         "Eager, ms",

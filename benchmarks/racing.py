@@ -73,8 +73,8 @@ def duel(ours, peer, rounds):
     return ours.against(peer, rounds)
 
 
-def start(rounds, statistic="median"):
+def start(rounds):
     torch.set_num_threads(1)
     warnings.simplefilter("always", planner.torch.BudgetWarning)
     keep_freed_memory()
-    print(f"{processor()}, one thread, PyTorch {torch.__version__}, {statistic} CPU time of {rounds} steps\n")
+    print(f"{processor()}, one thread, PyTorch {torch.__version__}, median CPU time of {rounds} steps\n")

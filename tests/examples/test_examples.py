@@ -24,7 +24,7 @@ def run(folder, needs, *arguments):
     return done.stdout
 
 
-def test_lora_with_trainer(tmp_path):
+def save_small_model(tmp_path):
     transformers, tokenizers = pytest.importorskip("transformers"), pytest.importorskip("tokenizers")
     sizes = {"hidden_size": 32, "intermediate_size": 48, "num_hidden_layers": 2, "num_attention_heads": 2}
     transformers.LlamaForCausalLM(transformers.LlamaConfig(vocab_size=4000, **sizes)).save_pretrained(
@@ -32,8 +32,19 @@ def test_lora_with_trainer(tmp_path):
     )
     words = tokenizers.Tokenizer(tokenizers.models.WordLevel({"?": 0, "make": 1, "the": 2}, unk_token="?"))
     words.pre_tokenizer = tokenizers.pre_tokenizers.Whitespace()
-    transformers.PreTrainedTokenizerFast(tokenizer_object=words).save_pretrained(tmp_path / "model")
+    tokenizer = transformers.PreTrainedTokenizerFast(tokenizer_object=words, pad_token="?", eos_token="make")
+    tokenizer.save_pretrained(tmp_path / "model")
+
+
+def test_lora_with_trainer(tmp_path):
+    save_small_model(tmp_path)
     assert "chunks  base_model.model.lm_head" in run(tmp_path, "peft", EXAMPLES / "lora_trainer.py", "model", "8MiB")
+
+
+@pytest.mark.parametrize("name", ["trl_sft.py", "trl_dpo.py"])
+def test_trl(tmp_path, name):
+    save_small_model(tmp_path)
+    assert "Steps: " in run(tmp_path, "trl", EXAMPLES / name, "model", "1GiB")
 
 
 def test_lightning(tmp_path):
