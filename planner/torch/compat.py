@@ -784,6 +784,10 @@ def has_global_module_hooks() -> bool:
     return bool(torch.nn.modules.module._has_any_global_hook())
 
 
+def is_faking() -> bool:
+    return torch._C._get_dispatch_mode(torch._C._TorchDispatchModeKey.FAKE) is not None
+
+
 def function_in_backward() -> Any:
     """The autograd.Function whose backward is running, if any."""
     return getattr(current_node(), "_forward_cls", None)

@@ -65,6 +65,8 @@ def _model_has_gone(reference: weakref.ref[Attachment]) -> None:
     """The runtime is in reference cycles, and must not keep the weights until the next collection."""
     if (attachment := reference()) is not None:
         attachment.runtime.state.read(attachment.models())
+        if attachment.runtime.shared is not None:
+            attachment.runtime.shared.guards.weights = ()
         attachment.runtime.switches.find(module for model in attachment.models() for module in model.modules())
         if not attachment.models():
             stand_ins.leave(weakref.ref(attachment.runtime))

@@ -22,6 +22,8 @@ class OpTaper(compat.DispatchMode):
     @compat.untraced
     def __torch_dispatch__(self, op: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
         taper, info, kwargs = self.taper, OP_INFO[op], kwargs or {}
+        if types and compat.is_faking():
+            return op(*args, **kwargs)
         if types and info.kernel is not op and any(map(dispatches_itself, types)):
             return NotImplemented
         if info.is_view or taper.tape is None or (traits := TRAITS[op]) is None:

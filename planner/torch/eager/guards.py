@@ -8,7 +8,7 @@ can happen. A write that is certain gets a copy of the old contents. One that is
 from __future__ import annotations
 
 import weakref
-from collections.abc import Iterable
+from collections.abc import Iterable, Sequence
 from functools import cache
 from typing import Any
 
@@ -36,11 +36,14 @@ class Guards:
         self.vectors = Vectors((), room.tracker.device)
         self.spare_bytes = 0  # for copies of what is written outside the model
         self._aliased: list[Any] = []
+        self.weights: Sequence[torch.Tensor] = ()
+        self.cast_versions: list[int] = []  # of the weights, after a call under autocast that no tape has seen
         self._cast: list[Cell] = []  # each `has_stale_cast`
 
     def begin_step(self, limit_bytes: int, state: Iterable[tuple[Any, int]]) -> None:
         """`state` has the storage of each weight and buffer, weakly, and the number of those that lie in it."""
         self.spare_bytes, self._aliased = int(_SHARE_FOR_COPIES * limit_bytes), []
+        self.cast_versions = []
         while self._cast:
             self._cast.pop().has_stale_cast = False
         for reference, count in state:
@@ -62,6 +65,16 @@ class Guards:
                 self._suspect(
                     self.tracker.find(storage), "through an alias of it, such as its `.data` or a NumPy array,"
                 )
+
+    def after_eager_call(self) -> None:
+        if compat.is_any_autocast_enabled() and not self.cast_versions:
+            self.cast_versions = list(map(compat.version_of, self.weights))
+
+    def before_first_tape(self) -> None:
+        """Of a step that has run as eager so far."""
+        pairs = zip(self.weights, self.cast_versions, strict=False)
+        for cell in self.tracker.find_all(weight for weight, version in pairs if compat.version_of(weight) != version):
+            self.note_stale_cast(cell)
 
     def before_write(self, cell: Cell) -> None:
         """For a write inside the model."""
@@ -90,7 +103,11 @@ class Guards:
             for part in filter(has_storage, compat.inner_tensors(tensor)):
                 if (cell := self.tracker.get(part.untyped_storage())) is None:
                     continue
-                if may_copy and tensor.requires_grad and any(tape.held for tape, _ in cell.uses()):
+                if (
+                    may_copy
+                    and tensor.requires_grad
+                    and (self.cast_versions or any(tape.held for tape, _ in cell.uses()))
+                ):
                     self.note_stale_cast(cell)
                 is_buffer = cell.group & FIXED and not cell.is_weight  # unlike a weight, it is seldom only read so
                 if may_copy and (is_buffer or cell.nbytes <= self.spare_bytes):

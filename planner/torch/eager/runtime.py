@@ -140,7 +140,7 @@ class Runtime:
             self.thread, self.compiler = threading.get_ident(), compiler
             if compiler is not None:
                 compat.set_compiler(None)
-            if step.may_drop():
+            if step.may_drop() and not self.state.is_partitioned:  # only a module's own call gathers its weights
                 self.switches.give_way()
             return step.call_model(module, place(), call, args, kwargs)
         finally:
@@ -200,7 +200,7 @@ class Runtime:
         """The user's code can now write to it without counting a version. Inside the model, the tape would see that."""
         if self.shared is None or self.has_units or self.thread == threading.get_ident():
             return
-        if self.shared.guards.has_anything_to_guard:
+        if self.shared.guards.has_anything_to_guard or self.shared.guards.cast_versions:
             self.shared.guards.before_outside_write(tensor, how, may_copy=is_likely)
 
     def before_swap(self, tensor: torch.Tensor, other: torch.Tensor) -> None:
@@ -282,6 +282,7 @@ class Runtime:
         room.small_bytes = min(2**16, max(2**10, (aim_bytes or 0) // 4096))
         room.stride = int(max(len(self.block_paths), record.ranks if record else 0) ** 0.5) + 1
         room.stride = 1 if self.keeps_block_inputs else room.stride
+        shared.guards.weights = self.state.weights
         shared.weight_shapes, shared.has_partitioned_weights = self.state.shapes, self.state.is_partitioned
         shared.guards.vectors = Vectors((), room.tracker.device) if self.has_units else self.state.vectors
         shared.guards.begin_step(

@@ -231,6 +231,7 @@ class Step:
             self.segments.calls[place.path] += 1
             return True
         self.meter.surprise()
+        self.shared.guards.before_first_tape()
         self.meter.known_hidden_bytes += counting.held_bytes(counting.record.exact_note_for(key))
         return False
 
@@ -250,7 +251,9 @@ class Step:
             if outputs:
                 self._result_sizes = given_bytes(outputs)[1], self._given_bytes
             self.shared.guards.after_call()
-            if self.meter.mode is not Mode.EAGER:
+            if self.meter.mode is Mode.EAGER:
+                self.shared.guards.after_eager_call()
+            else:
                 current = self.meter.begin(self.segments.key_for_after(), self._result_sizes)
                 if current.note is None or self.meter.recording is not None:
                     scored = [tensor for tensor in outputs if type(tensor) is torch.Tensor and tensor.requires_grad]

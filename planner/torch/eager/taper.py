@@ -529,6 +529,7 @@ class Taper:
             else:
                 cell = self.tracker.find(storage)
                 if cell.is_exposed or not storage.resizable() or tensor._version != handle.version:
+                    tape.untaped_bytes += cell.nbytes
                     continue
                 value = self._read(tape, tensor, storage)
             cell.is_saved, tape.packs[-1] = True, (value, size, reference)

@@ -43,6 +43,8 @@ class Watcher(compat.DispatchMode):
     @compat.untraced
     def __torch_dispatch__(self, op: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
         info, kwargs = OP_INFO[op], kwargs or {}
+        if types and compat.is_faking():  # DTensor works out a result's shape so
+            return op(*args, **kwargs)
         if types and info.kernel is not op and any(map(dispatches_itself, types)):
             return NotImplemented  # the subclass turns it into plain ops, which come here
         if info.is_view:

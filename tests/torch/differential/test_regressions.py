@@ -45,6 +45,10 @@ RIGHT = {
         Program(blocks=(uses("bias_written_after_use"),) * 2, forward=around("autocast", "two_calls")),
         EXACT,
     ),
+    "a cast from a call that ran as eager": (
+        Program(blocks=MLP, forward=(Use("autocast", uses("biases_written_between_calls", when=">= 1")),)),
+        Trial("first", False, 1.5),
+    ),
     "an interrupted first step": (Program(blocks=MLP, forward=uses("interrupted_forward", when="< 1")), EXACT),
 }
 REFUSED = {
