@@ -193,7 +193,7 @@ def _refuse_if_needed(changed: list[Leaf], summing: _Summing) -> None:
 def saved_parts(result: Expression) -> set[Expression]:
     """Those whose own tensors eager would save, and not a cast of them, as a trial on one row shows."""
     parts, given, saved = in_order([result]), dict[Any, Any](), list[torch.Tensor]()
-    with compat.modes_off(), compat.overrides_off():
+    with compat.modes_off(), compat.overrides_off(), torch.inference_mode(False):
         for leaf in (part for part in parts if isinstance(part, Leaf)):
             tensor, needs_gradient = leaf.tensor.detach(), leaf.tensor.requires_grad
             if isinstance(leaf, Weight):
