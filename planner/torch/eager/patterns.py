@@ -45,6 +45,7 @@ class Patterns:
 
     def check(self, paths: Collection[str], types: Collection[str]) -> None:
         """That each names something in the model, or in a step that has been recorded."""
+        types = {*types, *self._by_type}  # with the Functions and custom ops that were left off the tapes
         for pattern in self._all:
             if not (any(map(pattern.names_module, paths)) or any(map(pattern.names_type, types))):
                 labels = {label for path in paths for label in scope_labels(path)}
