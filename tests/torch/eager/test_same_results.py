@@ -239,7 +239,8 @@ def test_a_function_with_a_state_of_its_own_does_not_run_again():
         return plain_step(model, 0)
 
     model = Stack(2, lambda: nn.Sequential(nn.Linear(32, 32), Apply(Drifting.apply), nn.GELU()))
-    assert_identical(train(model, step, "min"), train(model, step))
+    for keep in ([], ["Drifting"]):
+        assert_identical(train(model, step, "min", keep=keep), train(model, step))
 
 
 class Looped(nn.Module):
