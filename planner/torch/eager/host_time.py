@@ -13,10 +13,10 @@ HOST_US = 10.0  # eager's, for one op: Python, autograd and the launch
 
 class HostCost(NamedTuple):
     forward: float
-    backward: float  # with the ops that run again
+    backward: float  # for each op, also one that runs again
 
 
 EAGER = HostCost(1.0, 1.0)
-CHECKPOINTED = HostCost(1.5, 1.4)  # by `torch.utils.checkpoint`
-TAPED = HostCost(2.6, 1.0)
-BORROWED = HostCost(1.7, 1.0)  # a stock block, on a tape that it has borrowed
+CHECKPOINTED = HostCost(1.6, 1.3)  # by `torch.utils.checkpoint`
+TAPED = HostCost(3.3, 1.3)
+BORROWED = HostCost(2.2, 1.2)  # a stock block, on a tape that it has borrowed

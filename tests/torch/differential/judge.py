@@ -27,6 +27,7 @@ class Outcome(Enum):
     ROUNDING = "within what rounding does to eager"
     BOTH_RAISE = "both raise"
     EAGER_DIES = "PyTorch itself crashes"
+    UNREPEATABLE = "eager differs from itself"  # as when a hook copies what an op has yet to fill
     BUDGET_ERROR = "BudgetError at a tight budget"
     UNOBTAINABLE = "PlannerError where it is fair"
     HIDDEN = "over budget where a CPU hides it"  # in the program's own code. The simulated card hides nothing.
@@ -125,7 +126,7 @@ class Judge:
         if not off:
             return None
         if not self.is_repeatable:
-            return Outcome.BAD_PROGRAM, "eager differs from itself"
+            return Outcome.UNREPEATABLE, ""
         if trial.split:
             off = {key: share for key, share in off.items() if share > tolerance + 4 * self.drift[key]}
             if not off:
