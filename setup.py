@@ -1,5 +1,6 @@
 """Builds the C++ kernel and the hot path of `planner.torch.apply`, and names the packages. See also pyproject.toml."""
 
+import os
 import sys
 from glob import glob
 from pathlib import Path
@@ -40,4 +41,5 @@ setup(
     ext_modules=[kernel, *cythonize(hot_path, build_dir="build", compiler_directives=DIRECTIVES, quiet=True)],
     packages=packages,
     package_dir=FOLDERS,
+    options={"build_ext": {"parallel": os.cpu_count()}},
 )

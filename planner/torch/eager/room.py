@@ -31,6 +31,7 @@ from .tracker import Tracker
 from .traits import name_of
 
 _MOST_STRUCTURES = _MOST_COURTESIES = 1024
+_FEW_TO_LOOK_AT = 256
 Holders = list[tuple[Tape, int]]  # the tapes that hold one storage, each with its number for it
 
 
@@ -49,7 +50,7 @@ class Room:
         self._unpriced: list[weakref.ref[Tape]] = []
         self._next_rungs: list[tuple[float, int, weakref.ref[Tape]]] = []  # a heap
         self._lingering: list[tuple[weakref.ref[Tape], int]] = []  # to be dropped once the model lets go of them
-        self._patience = 0
+        self._patience = self._rest = 0
         self._order = count()
         self._structures: dict[Any, Structure] = {}
         self._remade_roots: set[tuple[int, int]] = set()
@@ -61,7 +62,7 @@ class Room:
         return tapes
 
     def begin_step(self) -> None:
-        self.busy = []
+        self.busy, self._rest = [], 0
         self.courtesies = self.courtesies[-_MOST_COURTESIES:]
         if not self.tapes():
             self._unpriced, self._next_rungs, self._lingering = [], [], []
@@ -219,14 +220,24 @@ class Room:
             for entry in waiting:
                 heapq.heappush(heap, entry)
             if highest_price > 0 and tracker.counted_bytes > aim_bytes:
-                self._drop_lingering()
-                while goes_deep and self.courtesies and tracker.counted_bytes > aim_bytes:
-                    self.courtesies.pop(0)()
-                for maker, value, holders in self._roots_to_drop(aim_bytes) if goes_deep else ():
-                    if tracker.counted_bytes <= aim_bytes:
-                        break
-                    self._drop_root(maker, value, holders)
+                self._free_deeply(aim_bytes) if goes_deep else self._drop_lingering()
             self.freed_bytes += start_bytes - tracker.counted_bytes
+
+    def _free_deeply(self, aim_bytes: float) -> None:
+        """This looks at every tape. A step that cannot fit asks before each op, so after a miss it rests a while."""
+        if self._rest > 0:
+            self._rest -= 1
+            return
+        tracker = self.tracker
+        self._drop_lingering()
+        while self.courtesies and tracker.counted_bytes > aim_bytes:
+            self.courtesies.pop(0)()
+        for maker, value, holders in self._roots_to_drop(aim_bytes):
+            if tracker.counted_bytes <= aim_bytes:
+                break
+            self._drop_root(maker, value, holders)
+        if tracker.counted_bytes > aim_bytes:
+            self._rest = max(0, len(self._tapes) + len(self._lingering) - _FEW_TO_LOOK_AT) // 8
 
     def to_floor(self) -> None:
         self.free(float("inf"), goes_deep=False)

@@ -116,9 +116,11 @@ def test_fused_reruns_are_not_autocast_by_backward():
 
 @contextlib.contextmanager
 def medium_precision():
+    card, host = torch.backends.cuda.matmul, torch.backends.mkldnn.matmul
+    before = card.fp32_precision, host.fp32_precision  # which the older switch overwrites
     with setting(torch.set_float32_matmul_precision, "medium", "highest"):
         yield
-    torch.backends.cuda.matmul.fp32_precision = torch.backends.mkldnn.matmul.fp32_precision = "none"  # as at the start
+    card.fp32_precision, host.fp32_precision = before
 
 
 SWITCHES = {

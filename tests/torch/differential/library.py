@@ -82,7 +82,7 @@ def array_of(tensor):
 
 def numpy_copy(tensor):
     """Aligned as PyTorch aligns, since a kernel's rounding may depend on the address."""
-    values = tensor.detach().numpy()
+    values = (tensor.float() if tensor.dtype is torch.bfloat16 else tensor).detach().numpy()
     raw = np.empty(values.nbytes + 64, np.uint8)
     array = raw[-raw.ctypes.data % 64 :][: values.nbytes].view(values.dtype).reshape(values.shape)
     array[...] = values
