@@ -614,7 +614,7 @@ def is_being_traced() -> bool:
     return bool(
         torch.compiler.is_compiling()
         or torch._C._get_tracing_state()
-        or torch.fx._symbolic_trace._is_fx_tracing_flag
+        or torch.fx._symbolic_trace.is_fx_symbolic_tracing()
         or torch._C._get_dispatch_mode(torch._C._TorchDispatchModeKey.FAKE)
         or torch._C._get_dispatch_mode(torch._C._TorchDispatchModeKey.PROXY)
     )

@@ -2,7 +2,7 @@
 
 import pytest
 
-from tests.torch.eager.steps import assert_identical, backward, planner, train  # isort: skip
+from tests.torch.eager.steps import assert_identical, backward, planner, torch, train  # isort: skip
 from planner.torch.eager import borrowing
 from tests.torch.eager.families import FAMILIES, language, loss_of
 
@@ -44,6 +44,8 @@ def borrowed_in_each_step(built, borrowed, change=lambda model, number: None):
 def test_stock_layers_come_to_borrow_and_change_no_bit(name, borrowed):
     if not FAMILIES[name].is_available:
         pytest.skip(f"it needs {FAMILIES[name].needs}")
+    if name == "mixtral" and not hasattr(torch.nn.functional, "grouped_mm"):
+        pytest.skip("without grouped products, the experts read their routing on the host")
     assert borrowed_in_each_step(FAMILIES[name].build(), borrowed)[-1] == 4
 
 
