@@ -606,7 +606,8 @@ def overrides_functions(kind: Any) -> bool:
 
 def storage_tensors(tensor: torch.Tensor) -> int:
     """How many tensors there are over its storage. The storage's own Python object is the one user more."""
-    return int(storage_users(tensor.untyped_storage()._cdata)) - 1
+    storage = tensor.untyped_storage()  # older versions count that object only while it has a name
+    return int(storage_users(storage._cdata)) - 1
 
 
 def is_being_traced() -> bool:

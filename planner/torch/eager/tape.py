@@ -130,7 +130,8 @@ class Tape:
         if handles:
             first = handles[0]
             ours = 1 + len(handles) + (first.tensor is not tensor)  # the storage's Python object is the first
-            if not is_shared and _storage_users(tensor.untyped_storage()._cdata) > ours:
+            storage = tensor.untyped_storage()  # older versions of PyTorch count that object only while it has a name
+            if not is_shared and _storage_users(storage._cdata) > ours:
                 return False
             for handle in handles:
                 if handle.tensor is None or handle.tensor._version != handle.version:

@@ -41,6 +41,15 @@ def test_the_report_has_the_measured_peak_and_a_verified_plan_with_its_bound(cap
     assert "Modelled peak" in (tmp_path / "step.html").read_text()
 
 
+def test_an_activation_that_the_program_still_holds_is_not_made_a_second_time():
+    model, held = planner.torch.apply(Stack(), "min"), []
+    for layer in model.layers:
+        layer[1].register_forward_hook(lambda _, __, result: held.append(result))
+    for _ in range(2):
+        step(model)
+    assert planner.torch.report(model).recomputed.keys() & {"layers.*.1", "layers.*.2"} == {"layers.*.2"}
+
+
 def test_the_report_tells_of_the_whole_job():
     report = planner.torch.report(train(Stack(), step, "60%", steps=5).model)
     assert report.steps == {"recorded": 1, "planned": 4, "eager": 0, "careful": 0}
