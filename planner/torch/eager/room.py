@@ -294,6 +294,7 @@ class Room:
                     tape in self.busy or (tape.unit, tape.stream) != (maker.unit, maker.stream) for tape, _ in holders
                 )
                 or maker.rungs != []
+                or (value in maker.held and maker in self.busy)
             ):
                 continue
             holders += [(maker, value)] * (value in maker.held)
