@@ -38,12 +38,13 @@ class Guards:
         self._aliased: list[Any] = []
         self.weights: Sequence[torch.Tensor] = ()
         self.cast_versions: list[int] = []  # of the weights, after a call under autocast that no tape has seen
+        self.uncast: dict[Cell, torch.Tensor] = {}  # weights that chunks have cast themselves, past autocast's cache
         self._cast: list[Cell] = []  # each `has_stale_cast`
 
     def begin_step(self, limit_bytes: int, state: Iterable[tuple[Any, int]]) -> None:
         """`state` has the storage of each weight and buffer, weakly, and the number of those that lie in it."""
         self.spare_bytes, self._aliased = int(_SHARE_FOR_COPIES * limit_bytes), []
-        self.cast_versions = []
+        self.cast_versions, self.uncast = [], {}
         while self._cast:
             self._cast.pop().has_stale_cast = False
         for reference, count in state:
@@ -93,6 +94,13 @@ class Guards:
         if cell.is_weight and compat.is_any_autocast_enabled() and compat.backward_id() == -1:
             cell.has_stale_cast, cell.dtype = True, None
             self._cast.append(cell)
+            if (weight := self.uncast.pop(cell, None)) is not None:
+                with compat.overrides_off(), torch.enable_grad():  # this leaves the cast in the cache, as eager has it
+                    torch.matmul(weight, weight.new_empty(weight.shape[-1], 0))
+
+    @property
+    def has_stale_casts(self) -> bool:
+        return bool(self._cast)
 
     def before_outside_write(
         self, tensor: torch.Tensor, how: str, room_bytes: int | None = None, may_copy: bool = True
@@ -106,7 +114,7 @@ class Guards:
                 if (
                     may_copy
                     and tensor.requires_grad
-                    and (self.cast_versions or any(tape.held for tape, _ in cell.uses()))
+                    and (self.cast_versions or cell in self.uncast or any(tape.held for tape, _ in cell.uses()))
                 ):
                     self.note_stale_cast(cell)
                 is_buffer = cell.group & FIXED and not cell.is_weight  # unlike a weight, it is seldom only read so

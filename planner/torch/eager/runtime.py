@@ -200,8 +200,8 @@ class Runtime:
         """The user's code can now write to it without counting a version. Inside the model, the tape would see that."""
         if self.shared is None or self.has_units or self.thread == threading.get_ident():
             return
-        if self.shared.guards.has_anything_to_guard or self.shared.guards.cast_versions:
-            self.shared.guards.before_outside_write(tensor, how, may_copy=is_likely)
+        if (guards := self.shared.guards).has_anything_to_guard or guards.cast_versions or guards.uncast:
+            guards.before_outside_write(tensor, how, may_copy=is_likely)
 
     def before_swap(self, tensor: torch.Tensor, other: torch.Tensor) -> None:
         if self.shared is not None and not self.has_units:

@@ -49,6 +49,10 @@ RIGHT = {
         Program(blocks=MLP, forward=(Use("autocast", uses("biases_written_between_calls", when=">= 1")),)),
         Trial("first", False, 1.5),
     ),
+    "a cast that chunks made for themselves": (
+        Program(blocks=(uses("wide_mlp", "mlp"),), forward=around("autocast", "biases_written_between_calls")),
+        SPLIT,
+    ),
     "an interrupted first step": (Program(blocks=MLP, forward=uses("interrupted_forward", when="< 1")), EXACT),
 }
 REFUSED = {

@@ -138,10 +138,7 @@ class Splitter:
         hooks = compat.saved_tensor_hooks()
         if not is_plain(x) or x.device != host.room.tracker.device or (hooks and compat.is_checkpoint_hook(hooks[0])):
             return None
-        if is_partitioned(weight):
-            return None
-        cells = (host.room.tracker.get(each.untyped_storage()) for each in (weight, bias) if each is not None)
-        if any(cell is not None and cell.has_stale_cast for cell in cells):
+        if is_partitioned(weight) or self.guards.has_stale_casts:
             return None
         site = Site(self, key, host.segments.path, x.device, width, host.segments.unit, torch.is_grad_enabled())
         self.log.widths.add(width)
@@ -320,6 +317,8 @@ class Splitter:
         """Gives what to call before each chunk, and what to call with the result."""
         host = self.host
         given = (row_count, -(-row_count // count))
+        if source.modes.autocast is not None:
+            self._note_own_casts(rows)
         with host.resumed(given), self._suspended():
             is_taped, kind = host.taper.tape is not None and not host.taper.inside, (is_summed, source.needs_gradient)
             number = kind, self._number(kind)
@@ -333,6 +332,12 @@ class Splitter:
 
             stretch = self._describe(source, rows, row_count, is_summed) if is_taped and host.meter.recording else None
             yield before, lambda made: self._follow(stretch, made)
+
+    def _note_own_casts(self, rows: Expression) -> None:
+        with compat.overrides_off():
+            for part in in_order([rows]):
+                if isinstance(part, Weight) and (weight := getattr(part.tensor, "weight", None)) is not None:
+                    self.guards.uncast[self.host.room.tracker.find(weight.untyped_storage())] = weight
 
     # What eager would hold
 
