@@ -60,6 +60,15 @@ def reach_of_function(kind: Any) -> Reach:
     return _REACHES[kind]
 
 
+def may_write_what_it_saved(node: Any) -> bool:
+    """A user's own `autograd.Function` may take it for scratch memory in backward, without counting a version."""
+    if not isinstance(node, torch.autograd.function.BackwardCFunction):
+        return False
+    kind = compat.function_of(node)
+    is_known = hasattr(kind, "is_transparent") or _library(kind.__module__) == "torch"
+    return not (is_known or is_known_library(kind.__module__) or compat.is_compiled_function(kind))
+
+
 def may_rerun_custom_op(op: Any) -> bool:
     if is_known_library(op.namespace):
         return True

@@ -15,6 +15,7 @@ import torch
 
 from ...support.errors import PlannerError
 from .. import compat
+from .known_code import may_write_what_it_saved
 from .meter import Meter, Pass
 from .modes import Mode
 from .record import BACKWARD, Manner, PassKey, PassNote
@@ -68,6 +69,8 @@ class Unpacker:
                     if value in tape.dropped:
                         tape.fill(value, tensor, False)
             tensor = handle.tensor
+            if handle.is_lent and may_write_what_it_saved(compat.current_node()):
+                tape.keep_for_good(handle.value, tensor)
             if handle.is_lent:
                 handle.tensor = None
         return tensor

@@ -261,6 +261,13 @@ class Tape:
             self.dropped.remove(value)
             self.dropped_bytes -= self.sizes[value]
 
+    def keep_for_good(self, value: int, tensor: Any) -> None:
+        """It was lent to code that may write there, and a later backward pass has to read what that leaves."""
+        self.fill(value, tensor, False)
+        for handle in self.handles(value):
+            handle.is_lent = False
+        del self.saved[value]
+
     def claim(self, value: int) -> None:
         """Let a later tape that reads this copy of the value know where it came from."""
         cell = self.tracker.find(self.held[value].untyped_storage())

@@ -53,7 +53,9 @@ class Program:
         """Whether eager's result may be past having, so that a PlannerError is a fair answer."""
         traits = self.traits()
         thaws_late = Trait.THAW | Trait.SECOND_ORDER in traits
-        return Trait.UNOBTAINABLE in traits or thaws_late or (split and Trait.AFTER_CHUNKS in traits)
+        # Only autocast's copy of the old weights lets eager go on, once the first pass has updated them.
+        updates_early = Trait.ROUGH in traits and {"in_backward", "backward_in_order_of_calls"} <= self.names()
+        return Trait.UNOBTAINABLE in traits or thaws_late or updates_early or (split and Trait.AFTER_CHUNKS in traits)
 
 
 PLACES = [field.name for field in fields(Program) if field.default == () and field.name != "blocks"]

@@ -53,6 +53,14 @@ RIGHT = {
         Program(blocks=(uses("wide_mlp", "mlp"),), forward=around("autocast", "biases_written_between_calls")),
         SPLIT,
     ),
+    "a bias of a deferred tensor that TorchScript read": (
+        Program(blocks=(around("wide_mlp_activated", "torchscript"),), forward=uses("biases_written_between_calls")),
+        SPLIT,
+    ),
+    "scratch memory of a backward pass that runs twice": (
+        Program(blocks=(around("mlp", "function_writes_in_backward"),), backward=uses("backward_retained")),
+        EXACT,
+    ),
     "an interrupted first step": (Program(blocks=MLP, forward=uses("interrupted_forward", when="< 1")), EXACT),
 }
 REFUSED = {

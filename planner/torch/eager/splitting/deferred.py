@@ -81,7 +81,10 @@ class Deferred(torch.Tensor):  # type: ignore[misc]
 
         def contents(tensor: Deferred) -> torch.Tensor:
             with compat.autograd_on():
-                return tensor.pending.make().detach()
+                made = tensor.pending.make().detach()
+            if tensor.own_node is not None and tensor.own_node.witness is None:
+                tensor.own_node.witness = tensor.pending.fix_for_backward()
+            return made
 
         args, kwargs = mapped((args, kwargs or {}), Deferred, contents)
         return op(*args, **kwargs)
@@ -225,7 +228,7 @@ class _Attach(torch.autograd.Function):  # type: ignore[misc]
     @staticmethod
     def forward(context: Any, pending: Pending, *leaves: torch.Tensor) -> Any:
         context.set_materialize_grads(False)
-        context.pending = pending
+        context.pending, context.witness = pending, None
         return compat.wrapper_tensor(Deferred, pending.shape, dtype=pending.dtype, device=pending.sites[0].device)
 
     @staticmethod
@@ -233,6 +236,9 @@ class _Attach(torch.autograd.Function):  # type: ignore[misc]
         pending = context.pending
         if gradient is None:
             return (None,) * len(context.needs_input_grad)
+        if context.witness is not None:
+            context.witness(gradient)
+            pending.check()
         gradient = gradient.movedim(1, -1) if pending.is_transposed else gradient
         count, shape = pending.sites[0].count or 1, [pending.row_count, -1]
         if pending.stack_axis is not None:

@@ -10,6 +10,7 @@ import weakref
 from collections.abc import Callable, Iterator
 from contextlib import AbstractContextManager
 from dataclasses import dataclass, field
+from functools import cache
 from itertools import count
 from math import prod
 from typing import Any, Protocol
@@ -25,7 +26,7 @@ from ..suspects import Suspect
 from ..traits import PRODUCTS, name_of, words
 from .chunks import saved_parts
 from .expression import Expression, Leaf, Modes, RowOp, Weight, in_order
-from .late_writes import Witness
+from .late_writes import Witness, is_saved
 
 _SERIALS = count()
 _RESULT_NOT_SAVED = PRODUCTS | words("__getitem__ __mul__ __truediv__ add clone div float masked_fill mul sub to")
@@ -171,6 +172,16 @@ class Pending:
             for tensor in self._operands():
                 if tensor.untyped_storage() is storage:
                     compat.set_data(tensor, copy_of(tensor, copy(), tensor.is_inference()))
+
+    def fix_for_backward(self) -> Witness:
+        """Backward will evaluate it again. What eager would not read then is copied, and the rest is watched."""
+        evaluator = self.sites[0].evaluator
+        with compat.overrides_off():
+            for storage in {leaf.tensor.untyped_storage() for leaf in self.leaves() if has_storage(leaf.tensor)}:
+                if not is_saved(self.rows, storage):
+                    self.copy_operands(storage, cache(storage.clone))
+        evaluator.guard(witness := Witness(self.sites[0].path, evaluator.checks_versions), self.rows)
+        return witness
 
     def suspect(self, suspect: Suspect) -> None:
         self.sites[0].suspects.setdefault(id(suspect.storage()), suspect)
