@@ -13,6 +13,7 @@ from torch import nn
 from .. import compat
 
 _LISTS = (nn.ModuleList, nn.Sequential)
+_MOST_IN_A_BRANCH = 4
 
 
 @dataclass(frozen=True)
@@ -81,7 +82,13 @@ def _is_stage(module: nn.Module, inner: list[list[nn.Module]]) -> bool:
     others = [
         part for part in module.modules() if id(part) not in inside and next(part.parameters(False), None) is not None
     ]
+    if len(layers) <= _MOST_IN_A_BRANCH and all(_matrix_count(layer) == 1 for layer in layers):
+        return False  # a residual block's few convolutions, each with its norm
     return len(layers) > 1 and len(others) <= 2 and len({type(layer) for layer in layers}) <= max(1, len(layers) // 2)
+
+
+def _matrix_count(module: nn.Module) -> int:
+    return sum(not nn.parameter.is_lazy(weight) and weight.dim() > 1 for weight in module.parameters())
 
 
 def _runs(layers: list[nn.Module]) -> list[list[nn.Module]]:

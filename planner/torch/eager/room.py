@@ -280,14 +280,14 @@ class Room:
             yield from rest
 
     def deep_candidates(self, is_last_resort: bool = False) -> Iterator[tuple[Tape, int, Holders]]:
-        """Each root that can go, with the tape that makes it. Those within a block come first."""
+        """Each root that can go, with the tape that makes it. Those within a block come first, then the cheapest."""
         takers: dict[tuple[Tape, int], Holders] = defaultdict(list)
         for tape in self.tapes():
             for value, (reference, made_as) in tape.origins.items():
                 if value in tape.held and (maker := reference()) is not None:
                     takers[maker, made_as].append((tape, value))
-        for (maker, value), holders in sorted(takers.items(), key=lambda pair: pair[0][0].rank != pair[1][0][0].rank):
-            first = holders[0][0]
+        for maker, value in sorted(takers, key=lambda key: (key[0].rank != takers[key][0][0].rank, self._price(*key))):
+            first = (holders := takers[maker, value])[0][0]
             if (
                 ((id(maker), value) in self._remade_roots and first.run != self.run and not is_last_resort)
                 or any(
@@ -310,6 +310,16 @@ class Room:
             )
             if is_last_resort or not (is_chained and first.rank % self.stride == 0):
                 yield maker, value, holders
+
+    def _price(self, maker: Tape, value: int) -> float:
+        """Of making it again from its tape's roots, in microseconds for each byte."""
+        segment, structure = maker.segment, maker.segment.structure
+        if value not in structure.prices:
+            costs = self.costs.of_calls(segment)
+            calls = {structure.makers.get(each) for each in structure.behind([value])}
+            time_us = sum(costs[call].time_us for call in calls if call is not None)
+            structure.prices[value] = time_us / max(1, segment.sizes[value])
+        return float(structure.prices[value])
 
     def _repeats_what_is_kept(self, segment: Segment, program: Program) -> bool:
         return self.patterns.keeps_any and any(self.marks(segment)[rerun.call] == KEEP for rerun in program.reruns)

@@ -52,7 +52,7 @@ class Structure:
         self.free = frozenset(free)  # roots that are alive anyway, such as weights
         self.makers = {value: call for call, flow in enumerate(self.flows) for value in flow.outputs}
         self.functions = frozenset(flow.function for flow in self.flows)
-        self.useful = self._behind(saved)
+        self.useful = self.behind(saved)
         self.paths: list[str] | None = None  # of each call's module, once a step has been recorded
         self.first_path = ""  # of the segment that they were noted in
         self.sightings = 0
@@ -62,9 +62,10 @@ class Structure:
         self.marks: list[str | None] | None = None
         self.ladders: dict[Any, Any] = {}
         self.rungs: dict[Any, list[Any]] = {}
+        self.prices: dict[int, float] = {}
         self._programs: dict[Any, Program | None] = {}
 
-    def _behind(self, values: Iterable[int]) -> frozenset[int]:
+    def behind(self, values: Iterable[int]) -> frozenset[int]:
         found, pending = set(values), list(values)
         while pending:
             if (call := self.makers.get(pending.pop())) is not None:

@@ -9,6 +9,10 @@ import pytest
 
 from tests.torch.eager.steps import Stack, backward, nn, planner, torch, train
 
+# isort: split
+from planner.torch.eager.attaching import runtime_of
+from planner.torch.eager.blocks import find_blocks
+
 X = torch.randn(512, 32, generator=torch.Generator().manual_seed(0))
 pytestmark = pytest.mark.filterwarnings("error::planner.torch.BudgetWarning")
 
@@ -218,3 +222,28 @@ def test_a_step_that_ran_as_eager_turns_careful_when_the_data_selects_more_rows(
     eager = train(Selecting(12), selecting_step, steps=5, given_bytes=2 * X.nbytes)
     ours = train(Selecting(12), selecting_step, budget := int(1.05 * eager.peaks[0]), steps=5, given_bytes=2 * X.nbytes)
     assert ours.peak <= budget < 0.7 * eager.peak
+
+
+class Bottleneck(nn.Module):
+    def __init__(self):
+        super().__init__()
+        self.branch = nn.Sequential(*(nn.Sequential(nn.Linear(32, 32), nn.LayerNorm(32)) for _ in range(3)))
+
+    def forward(self, x):
+        return x + self.branch(x)
+
+
+def test_a_residual_block_is_one_block_though_its_branch_is_a_list_of_like_layers():
+    model = Stack(4, Bottleneck)
+    assert find_blocks(model) == [[layer] for layer in model.layers]
+
+
+def test_of_two_inputs_that_could_go_the_one_that_is_cheaper_to_make_again_goes():
+    depths = iter([4, 1, 2])
+    model = Stack(3, lambda: nn.Sequential(*(nn.Linear(32, 32) for _ in range(next(depths))), nn.Tanh()))
+    planner.torch.apply(model, "1GiB", split=False)
+    loss = model(X).sum()
+    room = runtime_of(model).shared.room
+    room.to_floor()
+    assert [maker.path for maker, _, _ in room.deep_candidates(is_last_resort=True)] == ["layers.1", "layers.0"]
+    loss.backward()
