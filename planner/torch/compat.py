@@ -588,6 +588,12 @@ def counts_versions_itself(op: Any) -> bool:
     return is_dispatched(op) and not torch._C._dispatch_has_kernel_for_dispatch_key(op.name(), "ADInplaceOrView")
 
 
+def is_composite(op: Any) -> bool:
+    """Whether it does its work by calling other ops."""
+    key = "CompositeImplicitAutograd"
+    return is_dispatched(op) and bool(torch._C._dispatch_has_kernel_for_dispatch_key(op.name(), key))
+
+
 def is_dispatched(op: Any) -> bool:
     return bool(torch._C._dispatch_has_kernel(op.name()))
 
@@ -739,6 +745,7 @@ def suspended(mode: Any) -> Any:
 
 TENSOR_DATA = vars(torch._C.TensorBase)["data"]
 set_data: Callable[[torch.Tensor, torch.Tensor], None] = TENSOR_DATA.__set__
+_AUTOCAST_KEYS = [key for name, key in torch._C.DispatchKey.__members__.items() if name.startswith("Autocast")]
 _AUTOGRAD_KEYS = [
     getattr(torch._C.DispatchKey, f"Autograd{name}") for name in ("Functionality", "Other", "NestedTensor")
 ]
@@ -803,6 +810,16 @@ def autograd_on() -> Any:
     excluded = torch._C._dispatch_tls_local_exclude_set()
     for key in (*_AUTOGRAD_KEYS, torch._C.DispatchKey.ADInplaceOrView):
         excluded = excluded.remove(key)
+    return torch._C._ForceDispatchKeyGuard(torch._C._dispatch_tls_local_include_set(), excluded)
+
+
+def callers_autocast() -> Any:
+    """A context for `__torch_dispatch__`, in which autocast is as it was where the op was called."""
+    with torch.overrides.enable_reentrant_dispatch():
+        excluded_then = torch._C._dispatch_tls_local_exclude_set()
+    excluded = torch._C._dispatch_tls_local_exclude_set()
+    for key in _AUTOCAST_KEYS:
+        excluded = excluded if excluded_then.has(key) else excluded.remove(key)
     return torch._C._ForceDispatchKeyGuard(torch._C._dispatch_tls_local_include_set(), excluded)
 
 

@@ -74,10 +74,11 @@ def _describe(op: Any) -> OpInfo:
     is_view = ((op.is_view or changes_layout) and name not in _RUN_ONCE) or name in _UNDECLARED_VIEWS
     if is_collective and not written and op.namespace == "c10d" and name.endswith("_"):
         written = ((0, arguments[0].name),)
+    kernel = partial(_counting_versions, op) if written and compat.counts_versions_itself(op) else compat.kernel_of(op)
     return OpInfo(
         name,
         f"{op.namespace}.{name}",
-        partial(_counting_versions, op) if written and compat.counts_versions_itself(op) else compat.kernel_of(op),
+        partial(_under_callers_autocast, kernel) if not is_view and compat.is_composite(op) else kernel,
         is_view=(is_view and not is_custom) or op.namespace in ("prim", "profiler"),
         written=written,
         writes_first=bool(written) and written[0][0] == 0 and len(compat.schema_of(op).returns) == 1,
@@ -95,6 +96,14 @@ def _describe(op: Any) -> OpInfo:
 def _counting_versions(op: Any, *args: Any, **kwargs: Any) -> Any:
     with compat.versions_shared():
         return op(*args, **kwargs)
+
+
+def _under_callers_autocast(kernel: Any, /, *args: Any, **kwargs: Any) -> Any:
+    """Under `inference_mode`, a dispatch mode gets a composite op whole, and autocast has yet to see its parts."""
+    if not torch.is_inference_mode_enabled():
+        return kernel(*args, **kwargs)
+    with compat.callers_autocast():
+        return kernel(*args, **kwargs)
 
 
 def tensors_in(items: Iterable[Any]) -> list[torch.Tensor]:

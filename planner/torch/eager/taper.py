@@ -327,8 +327,9 @@ class Taper:
                 cell.dtype = _simple(tensor.dtype)
                 return cell.value
         elif not cell.is_weight and isinstance(tensor if tensor._base is None else tensor._base, Parameter):
-            cell.is_weight = True
-            self.tracker.regroup(cell, FIXED)
+            cell.is_weight = storage.resizable() or not cell.is_exposed  # or else it is an activation that NumPy shares
+            if cell.is_weight:
+                self.tracker.regroup(cell, FIXED)
         if not cell.is_weight and (cell.is_exposed or not storage.resizable()):
             # NumPy or the like shares its memory, and may write there without any sign.
             if storage.nbytes() > self.small_bytes:

@@ -61,6 +61,10 @@ RIGHT = {
         Program(blocks=(around("mlp", "function_writes_in_backward"),), backward=uses("backward_retained")),
         EXACT,
     ),
+    "an activation that NumPy shares, wrapped as a weight": (
+        Program(blocks=((Use("mlp", uses("write_numpy_later", "odd_calls")),),)),
+        EXACT,
+    ),
     "an interrupted first step": (Program(blocks=MLP, forward=uses("interrupted_forward", when="< 1")), EXACT),
 }
 REFUSED = {

@@ -261,3 +261,13 @@ def test_one_layer_called_again_and_again_is_low_from_the_first_step(is_listed):
     ours, eager = train(model, plain_step, "min", split=False), train(model, plain_step)
     assert_identical(ours, eager)
     assert ours.peak < 0.3 * eager.peak
+
+
+def test_autocast_reaches_inside_a_composite_op_under_inference_mode():
+    def evaluated(model):
+        with torch.inference_mode(), torch.autocast("cpu", torch.bfloat16):
+            return model(X)
+
+    model = Stack(2, head=Apply(lambda x: torch.inner(x, x)))
+    expected = evaluated(model)
+    torch.testing.assert_close(evaluated(planner.torch.apply(model, "min", split=False)), expected, rtol=0, atol=0)
