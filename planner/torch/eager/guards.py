@@ -76,6 +76,7 @@ class Guards:
         pairs = zip(self.weights, self.cast_versions, strict=False)
         for cell in self.tracker.find_all(weight for weight, version in pairs if compat.version_of(weight) != version):
             self.note_stale_cast(cell)
+        self.after_eager_call()  # the blocks before this one have cast their weights on no tape
 
     def before_write(self, cell: Cell) -> None:
         """For a write inside the model."""

@@ -103,3 +103,11 @@ def test_its_budget_is_met_or_the_miss_is_told(name):
     program, share = TIGHT[name]
     verdict = Judge(program).verdict(Trial("bytes", True, share))
     assert verdict.outcome in (Outcome.SAME, Outcome.BUDGET_ERROR), verdict.detail
+
+
+def test_casts_stay_stale_when_a_step_stops_being_eager_inside_a_call():
+    forward = Use("math_attention", around("autocast", "weights_written_between_calls"), when="== 3")
+    verdict = Judge(Program(blocks=(uses("attention"),) * 2, forward=(forward,)), on_card=True).verdict(
+        Trial("first", False, 1.5)
+    )
+    assert verdict.outcome is Outcome.SAME, verdict.detail
