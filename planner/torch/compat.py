@@ -823,6 +823,16 @@ def callers_autocast() -> Any:
     return torch._C._ForceDispatchKeyGuard(torch._C._dispatch_tls_local_include_set(), excluded)
 
 
+def watch_autocast_cache(device: torch.device) -> Callable[[], bool]:
+    """Gives a test of whether autocast still has the casts that it has now. A cast keeps its weight alive."""
+    with overrides_off(), modes_off(), torch.inference_mode(False), torch.enable_grad():
+        weight = torch.empty(0, 0, dtype=torch.float32, device=device, requires_grad=True)
+        if may_hook_saved_tensors():
+            with torch.autograd.graph.saved_tensors_hooks(lambda _: None, lambda _: weight):  # so no other hook sees it
+                torch.mm(weight, weight)
+    return lambda: tensor_users(weight) > 1
+
+
 def inner_tensors(tensor: Any) -> list[Any]:
     """The plain tensors behind a DTensor or a quantized weight."""
     if not hasattr(tensor, "__tensor_flatten__"):

@@ -39,6 +39,19 @@ def test_report_ends_with_the_line_to_paste(capsys):
     assert planner.Estimate.from_json(found.to_json()) == found
 
 
+def test_a_sharded_plan_with_room_to_spare_is_quicker_than_checkpointing():
+    def wide():
+        blocks = (nn.Sequential(nn.Linear(4096, 16384), nn.GELU(), nn.Linear(16384, 4096)) for _ in range(12))
+        return nn.Sequential(*blocks), torch.ones(2048, 4096)
+
+    with torch.device("meta"):
+        question = {"device": "h100", "shard": 32}
+        peer = planner.estimate(*wide(), **question).checkpointing
+        found = planner.estimate(*wide(), budget=int(1.2 * peer.allocated_bytes), **question)
+    assert found.plan.fits and not found.eager.fits
+    assert found.plan.time_us < peer.time_us
+
+
 def test_changes_that_are_said_to_fit_do(capsys):
     pytest.importorskip("peft")
     question = {"budget": "45MiB", "optimizer": "adamw"}

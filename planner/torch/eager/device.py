@@ -57,6 +57,10 @@ class RuntimeDevice:
             free_bytes = min(free_bytes, limit - min(used, psutil.Process(os.getpid()).memory_info().rss))
         return int(free_bytes + held_bytes)
 
+    def held_for_gradients(self, own_bytes: int) -> int:
+        """For gradients that take this much in the sizes of the model's own weights."""
+        return own_bytes
+
     def rates(self) -> Device:
         if (known := None if self.torch_device.type == "meta" else rates(self.torch_device)) is None:
             _LOG.info("the rates of %s are not known, so the plan weighs ops as an A100 would", self.torch_device)

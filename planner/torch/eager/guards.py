@@ -8,7 +8,7 @@ can happen. A write that is certain gets a copy of the old contents. One that is
 from __future__ import annotations
 
 import weakref
-from collections.abc import Iterable, Sequence
+from collections.abc import Callable, Iterable, Sequence
 from functools import cache
 from typing import Any
 
@@ -37,15 +37,18 @@ class Guards:
         self.spare_bytes = 0  # for copies of what is written outside the model
         self._aliased: list[Any] = []
         self.weights: Sequence[torch.Tensor] = ()
+        self.has_cast = False  # whether a call of this step has returned under autocast
         self.cast_versions: list[int] = []  # of the weights, after a call under autocast that no tape has seen
         self.uncast: dict[Cell, torch.Tensor] = {}  # weights that chunks have cast themselves, past autocast's cache
         self._cast: list[Cell] = []  # each `has_stale_cast`
+        self._has_same_cache: Callable[[], bool] = lambda: False
 
     def begin_step(self, limit_bytes: int, state: Iterable[tuple[Any, int]]) -> None:
         """`state` has the storage of each weight and buffer, weakly, and the number of those that lie in it."""
         self.spare_bytes, self._aliased = int(_SHARE_FOR_COPIES * limit_bytes), []
-        self.cast_versions, self.uncast = [], {}
-        while self._cast:
+        self.cast_versions, self.uncast, self.has_cast = [], {}, False
+        # A step may end, as after an interrupted backward pass, while autocast's block goes on.
+        while self._cast and not self._has_same_cache():
             self._cast.pop().has_stale_cast = False
         for reference, count in state:
             if (storage := reference()) is None:
@@ -56,6 +59,7 @@ class Guards:
 
     def after_call(self) -> None:
         """The user's code may hold aliases of weights from before the step, with version counters of their own."""
+        self.has_cast |= compat.is_any_autocast_enabled()
         if tapes := [tape for tape in self.room.tapes() if tape.backup is None and tape.saved]:
             backup = Backup(self.vectors)
             self.tracker.find_all(backup.copies, FIXED)
@@ -95,6 +99,8 @@ class Guards:
         if cell.is_weight and compat.is_any_autocast_enabled() and compat.backward_id() == -1:
             cell.has_stale_cast, cell.dtype = True, None
             self._cast.append(cell)
+            if not self._has_same_cache():
+                self._has_same_cache = compat.watch_autocast_cache(self.tracker.device)
             if (weight := self.uncast.pop(cell, None)) is not None:
                 with compat.overrides_off(), torch.enable_grad():  # this leaves the cast in the cache, as eager has it
                     torch.matmul(weight, weight.new_empty(weight.shape[-1], 0))
@@ -112,11 +118,7 @@ class Guards:
             for part in filter(has_storage, compat.inner_tensors(tensor)):
                 if (cell := self.tracker.get(part.untyped_storage())) is None:
                     continue
-                if (
-                    may_copy
-                    and tensor.requires_grad
-                    and (self.cast_versions or cell in self.uncast or any(tape.held for tape, _ in cell.uses()))
-                ):
+                if may_copy and tensor.requires_grad and self.has_cast:
                     self.note_stale_cast(cell)
                 is_buffer = cell.group & FIXED and not cell.is_weight  # unlike a weight, it is seldom only read so
                 if may_copy and (is_buffer or cell.nbytes <= self.spare_bytes):

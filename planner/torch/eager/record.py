@@ -97,7 +97,7 @@ class PassNote:
     floor_start: Level = field(default_factory=Level)  # had other tapes dropped all that they can
     rise: Peak = field(default_factory=lambda: Peak.of([]))  # from when all that it saved is at hand
     need: Peak = field(default_factory=lambda: Peak.of([]))  # from its start, as it ran
-    passing_bytes: int = 0  # that it held at its peak and no longer at its end
+    passing_bytes: int = 0  # that it held at its peak, beyond what it held at its start or its end
     restored_bytes: int = 0  # that it made again
     share_bytes: int | None = None  # at a time, if it had no room for them all
     spare_bytes: int = 0  # that it held for a plan's sake

@@ -107,7 +107,7 @@ class Recording:
         is_lent = note.key.turn[1:3] == (True, False) and note.restored_bytes > 0
         is_whole = note.share_bytes is None and not is_lent
         note.rise, note.need = (self._at_hand if is_whole else self._unseen).peak(), self._all.peak()
-        note.passing_bytes = note.need.at(1) - (sum(self._level()) - sum(self._all.start))
+        note.passing_bytes = note.need.at(1) - max(0, sum(self._level()) - sum(self._all.start))
         # Its last resorts may have gone below the floor that it began with.
         note.floor_start = note.floor_start.plus((0, min(0, self._held_bytes - note.lowest.at(1))))
         is_chunk = isinstance(note.key.piece, tuple)

@@ -200,7 +200,8 @@ class Runtime:
         """The user's code can now write to it without counting a version. Inside the model, the tape would see that."""
         if self.shared is None or self.has_units or self.thread == threading.get_ident():
             return
-        if (guards := self.shared.guards).has_anything_to_guard or guards.cast_versions or guards.uncast:
+        guards = self.shared.guards
+        if guards.has_anything_to_guard or (guards.has_cast and compat.is_any_autocast_enabled()):
             guards.before_outside_write(tensor, how, may_copy=is_likely)
 
     def before_swap(self, tensor: torch.Tensor, other: torch.Tensor) -> None:
@@ -290,7 +291,7 @@ class Runtime:
         )
         self.wrap_every_module(is_recorded)
         gradient_bytes = (
-            self.state.gradient_bytes(room.tracker.device, missing_only=True)
+            shared.device.held_for_gradients(self.state.gradient_bytes(room.tracker.device, missing_only=True))
             if is_recorded and torch.is_grad_enabled()
             else 0
         )

@@ -227,7 +227,7 @@ class Segments:
             if segment.structure is not note.segment.structure:
                 self.has_new_calls |= not segment.structure.functions <= note.segment.structure.functions
             meter.judge(current)
-            meter.note_peak(live_bytes + int(current.scale * note.passing_bytes), "")
+            meter.note_peak(live_bytes - min(0, meter.risen_bytes) + int(current.scale * note.passing_bytes), "")
         if not meter.device.has_allocator:  # the pass may have held more for a while than its record did
             meter.note_peak(self.room.tracker.most_bytes + meter.known_hidden_bytes, "")
         self._last_like[current.key.likeness] = current.scale if recording is None else 0.0, segment.structure

@@ -73,7 +73,11 @@ class Columns:
             return self._run(lowest)
         # The runtime is told of exact sizes here, where a card's allocator would tell it of rounded ones.
         overhead_bytes = self.eager.allocated_bytes - self._eager.trace.peak_bytes()
-        for _ in range(_MOST_TRIES):
+        for left in reversed(range(_MOST_TRIES + 1)):
+            if not left:  # the last try holds no more than checkpointing, whose blocks are known to fit
+                if not (peer := self.checkpointing) or not peer.fits:
+                    break
+                self.headroom_bytes = self.budget_bytes - peer.allocated_bytes
             recording, has_plan = record_planned(self.step, self.budget_bytes - overhead_bytes - self.headroom_bytes)
             run = self._run(recording)
             if run.fits or not has_plan:

@@ -41,6 +41,10 @@ class ModelledCard(RuntimeDevice):
         """With the optimizer's state from the start, as when `apply` is told of the optimizer."""
         return self.recorder.trace.live_bytes + self.step.coming_state_bytes
 
+    def held_for_gradients(self, own_bytes: int) -> int:
+        step = self.step
+        return min(own_bytes, sum(map(step.stored_bytes, step.trained))) if step.sharding else own_bytes
+
     def rates(self) -> Device:
         return self.recorder.device
 

@@ -271,3 +271,16 @@ def test_autocast_reaches_inside_a_composite_op_under_inference_mode():
     model = Stack(2, head=Apply(lambda x: torch.inner(x, x)))
     expected = evaluated(model)
     torch.testing.assert_close(evaluated(planner.torch.apply(model, "min", split=False)), expected, rtol=0, atol=0)
+
+
+def test_autocasts_stale_casts_outlive_a_step_that_ends_inside_its_block():
+    def step(model, _):
+        with torch.autocast("cpu", torch.bfloat16):
+            plain_step(model, 0)
+            for weight in model.parameters():
+                weight.data.mul_(0.9)
+            loss = model(X).square().mean()
+        return backward(loss)
+
+    model = Stack(2)
+    assert_identical(train(model, step, "min", split=False), train(model, step))

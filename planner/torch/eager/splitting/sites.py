@@ -188,7 +188,10 @@ class Splitter:
             is_worth_it = size >= _SMALLEST_BYTES_FOR_LOWEST and 4 * need_bytes >= held_bytes
         else:
             # A block is split only if it has no room otherwise. A head is also split to make room for the blocks.
-            held_bytes += -host.segments.trained_bytes if is_in_block else host.room.dropped_bytes()
+            earlier_bytes = min(
+                self.rules.gradient_bytes, host.segments.trained_bytes
+            )  # under FSDP it has whole weights
+            held_bytes += -earlier_bytes if is_in_block else host.room.dropped_bytes()
             is_worth_it = size >= _SMALLEST_BYTES and held_bytes + need_bytes + self.rules.margin_bytes > limit_bytes
         is_worth_it |= not self._has_room_for_tied_sum(self._tied_bytes(weight))
         self.log.chunk_rows[key] = WHOLE if is_worth_it else None
