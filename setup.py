@@ -29,6 +29,12 @@ hot_path = [
     for types in sorted(Path("planner/torch/eager").glob("*.pxd"))
 ]
 DIRECTIVES = {"language_level": 3, "annotation_typing": False}
+hot_path = cythonize(hot_path, build_dir="build", compiler_directives=DIRECTIVES, quiet=True)
+# Cython imports a C type by its absolute name, which must be the one that a project's own `planner` cannot hide.
+for source in (Path(extension.sources[0]) for extension in hot_path):
+    code = source.read_bytes()
+    if (renamed := code.replace(b'ImportModule("planner.', b'ImportModule("recompute_planner.')) != code:
+        source.write_bytes(renamed)
 # Many projects have a `cli` folder, which an installed package of that name would hide.
 FOLDERS = {
     "planner": "planner",
@@ -38,7 +44,7 @@ FOLDERS = {
 }
 packages = [*FOLDERS, *(f"{name}.{inner}" for name, folder in FOLDERS.items() for inner in find_packages(folder))]
 setup(
-    ext_modules=[kernel, *cythonize(hot_path, build_dir="build", compiler_directives=DIRECTIVES, quiet=True)],
+    ext_modules=[kernel, *hot_path],
     packages=packages,
     package_dir=FOLDERS,
     options={"build_ext": {"parallel": os.cpu_count()}},

@@ -30,6 +30,16 @@ def test_a_project_with_its_own_planner_imports_both(tmp_path):
     assert run(tmp_path, sys.executable, "-c", code) == "theirs optimal\n"
 
 
+def test_a_project_with_its_own_planner_trains_within_a_budget(tmp_path):
+    pytest.importorskip("torch")
+    (tmp_path / "planner.py").write_text("raise ImportError('theirs')")
+    code = (
+        "import recompute_planner as rp, torch; model = rp.torch.apply(torch.nn.Linear(2, 1), 'min'); "
+        "model(torch.ones(2)).backward(); print(model.weight.grad.tolist())"
+    )
+    assert run(tmp_path, sys.executable, "-c", code) == "[[1.0, 1.0]]\n"
+
+
 @pytest.mark.parametrize("names", [("planner", "recompute_planner"), ("recompute_planner", "planner")])
 def test_both_names_give_the_same_modules(tmp_path, names):
     code = "import {0}.text as a, {1}.text as b, {0}, {1}; print(a is b, {0}.BudgetError is {1}.BudgetError)"
