@@ -30,7 +30,7 @@ from .recording import Recording
 from .restoring import Backward
 from .segments import Segments
 from .shared import MOST_CALLS, Shared
-from .splitting.counts import Gauge
+from .splitting.counts import FEWEST_ROWS, Gauge
 from .splitting.deferred import whole
 from .splitting.sites import SplitRules, Splitter
 from .tape import Handle, Tape
@@ -187,7 +187,9 @@ class Step:
         assert watcher is not None
 
         def note(call: OpCall) -> None:
-            peak[0] = max(peak[0], tracker.live_bytes + call.workspace_bytes)
+            # The peak is scaled by the rows. Workspace beyond a wider copy of them is a weight's, and does not grow.
+            row_bytes = sum(each.nbytes for each in (*call.operands, *call.results) if FEWEST_ROWS in each.shape)
+            peak[0] = max(peak[0], tracker.live_bytes + min(call.workspace_bytes, 2 * row_bytes))
 
         def take_peak() -> int:
             highest, peak[0] = max(peak[0], tracker.live_bytes), 0

@@ -247,3 +247,15 @@ def test_of_two_inputs_that_could_go_the_one_that_is_cheaper_to_make_again_goes(
     room.to_floor()
     assert [maker.path for maker, _, _ in room.deep_candidates(is_last_resort=True)] == ["layers.1", "layers.0"]
     loss.backward()
+
+
+def test_the_unplanned_peak_of_a_split_head_does_not_multiply_a_kernels_copy_of_the_weight():
+    def step(model, _):
+        with torch.autocast("cpu", torch.bfloat16):
+            loss = nn.functional.cross_entropy(model(X), torch.arange(len(X)))
+        return backward(loss)
+
+    model = Stack(1, head=nn.Sequential(nn.Linear(32, 128), nn.Tanh(), nn.Linear(128, 8192)))
+    ours = planner.torch.report(train(model, step, "60%").model)
+    assert ours.split
+    assert ours.eager_peak_bytes < 1.2 * train(model, step).peak
