@@ -807,8 +807,12 @@ def is_in_python_backward() -> bool:
 
 def autograd_on() -> Any:
     """A context for `__torch_dispatch__`, in which ops are recorded by autograd as they would be outside it."""
+    return _keys_let_in(*_AUTOGRAD_KEYS, torch._C.DispatchKey.ADInplaceOrView)
+
+
+def _keys_let_in(*keys: Any) -> Any:
     excluded = torch._C._dispatch_tls_local_exclude_set()
-    for key in (*_AUTOGRAD_KEYS, torch._C.DispatchKey.ADInplaceOrView):
+    for key in keys:
         excluded = excluded.remove(key)
     return torch._C._ForceDispatchKeyGuard(torch._C._dispatch_tls_local_include_set(), excluded)
 
@@ -817,10 +821,7 @@ def callers_autocast() -> Any:
     """A context for `__torch_dispatch__`, in which autocast is as it was where the op was called."""
     with torch.overrides.enable_reentrant_dispatch():
         excluded_then = torch._C._dispatch_tls_local_exclude_set()
-    excluded = torch._C._dispatch_tls_local_exclude_set()
-    for key in _AUTOCAST_KEYS:
-        excluded = excluded if excluded_then.has(key) else excluded.remove(key)
-    return torch._C._ForceDispatchKeyGuard(torch._C._dispatch_tls_local_include_set(), excluded)
+    return _keys_let_in(*(key for key in _AUTOCAST_KEYS if not excluded_then.has(key)))
 
 
 def watch_autocast_cache(device: torch.device) -> Callable[[], bool]:

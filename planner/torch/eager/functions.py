@@ -15,7 +15,7 @@ from typing import Any
 import torch
 
 from .. import compat
-from .known_code import Reach, is_known_library, reach_of_function
+from .known_code import Reach, is_known_function, reach_of_function
 from .op_info import has_storage, tensors_in
 from .taper import Draft, Kept, Taper
 from .taping_mode import active_taper
@@ -40,7 +40,7 @@ def run_function(
 
 def _taped(taper: Taper, kind: Any, args: Any, kwargs: dict[str, Any], run: Callable[[], Any], context: Any) -> Any:
     is_vouched_for = taper.listener.may_rerun_by_name(kind.__name__)
-    takes_anything = is_vouched_for or is_known_library(kind.__module__) or compat.is_compiled_function(kind)
+    takes_anything = is_vouched_for or is_known_function(kind)
     reach = Reach.ARGUMENTS if is_vouched_for else reach_of_function(kind)
     is_ours = hasattr(kind, "is_transparent")
     if is_ours and not kind.is_transparent:

@@ -51,7 +51,7 @@ _REACHES: weakref.WeakKeyDictionary[type, Reach] = weakref.WeakKeyDictionary()
 def reach_of_function(kind: Any) -> Reach:
     """Of an `autograd.Function`'s forward."""
     if kind not in _REACHES:
-        if is_known_library(kind.__module__) or compat.is_compiled_function(kind):
+        if is_known_function(kind):
             _REACHES[kind] = Reach.ARGUMENTS
         elif _library(kind.__module__) == "torch" or getattr(kind, "is_transparent", False):
             _REACHES[kind] = Reach.STATE
@@ -65,8 +65,7 @@ def may_write_what_it_saved(node: Any) -> bool:
     if not isinstance(node, torch.autograd.function.BackwardCFunction):
         return False
     kind = compat.function_of(node)
-    is_known = hasattr(kind, "is_transparent") or _library(kind.__module__) == "torch"
-    return not (is_known or is_known_library(kind.__module__) or compat.is_compiled_function(kind))
+    return not (hasattr(kind, "is_transparent") or _library(kind.__module__) == "torch" or is_known_function(kind))
 
 
 def may_rerun_custom_op(op: Any) -> bool:
@@ -74,6 +73,11 @@ def may_rerun_custom_op(op: Any) -> bool:
         return True
     kernels = compat.python_kernels_of(op)
     return bool(kernels) and all(_reach(kernel, set()) is Reach.ARGUMENTS for kernel in kernels)
+
+
+def is_known_function(kind: Any) -> bool:
+    """Whether an `autograd.Function` comes from a known library or from the compiler."""
+    return is_known_library(kind.__module__) or compat.is_compiled_function(kind)
 
 
 def is_known_library(name: str) -> bool:

@@ -71,20 +71,24 @@ class Columns:
             # The runtime would split ever finer to no avail, which takes long to record.
             lowest = TracedStep(quick_trace(self.step, record_careful), (self.checkpointing or self.eager).time_us)
             return self._run(lowest)
-        # The runtime is told of exact sizes here, where a card's allocator would tell it of rounded ones.
-        overhead_bytes = self.eager.allocated_bytes - self._eager.trace.peak_bytes()
-        for left in reversed(range(_MOST_TRIES + 1)):
-            if not left:  # the last try holds no more than checkpointing, whose blocks are known to fit
-                if not (peer := self.checkpointing) or not peer.fits:
-                    break
-                self.headroom_bytes = self.budget_bytes - peer.allocated_bytes
-            recording, has_plan = record_planned(self.step, self.budget_bytes - overhead_bytes - self.headroom_bytes)
-            run = self._run(recording)
+        for _ in range(_MOST_TRIES):
+            run, has_plan = self._planned_with_headroom()
             if run.fits or not has_plan:
-                return replace(run, fits=run.fits and has_plan)
+                return run
             # The tensors fit but their blocks do not, which a tighter budget may mend.
             self.headroom_bytes += max(run.allocated_bytes - self.budget_bytes, run.parts["activations"] // 8)
+        if (peer := self.checkpointing) and peer.fits:  # the last try holds no more than that, whose blocks do fit
+            self.headroom_bytes = self.budget_bytes - peer.allocated_bytes
+            run, _ = self._planned_with_headroom()
         return run
+
+    def _planned_with_headroom(self) -> tuple[Run, bool]:
+        """And whether the runtime found a plan."""
+        # The runtime is told of exact sizes here, where a card's allocator would tell it of rounded ones.
+        overhead_bytes = self.eager.allocated_bytes - self._eager.trace.peak_bytes()
+        recording, has_plan = record_planned(self.step, self.budget_bytes - overhead_bytes - self.headroom_bytes)
+        run = self._run(recording)
+        return replace(run, fits=run.fits and has_plan), has_plan
 
     def _run(self, recording: TracedStep) -> Run:
         trace = recording.trace

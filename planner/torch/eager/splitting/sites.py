@@ -177,6 +177,10 @@ class Splitter:
             return tied_bytes < max(_SMALLEST_BYTES, _SHARE_WORTH_A_TIED_SUM * at_end_bytes)
         return tied_bytes < _SMALLEST_BYTES or 1.01 * at_end_bytes <= meter.limit_bytes
 
+    def _later_gradient_bytes(self) -> int:
+        """Of the weights that no closed tape has read. Under FSDP a tape reads whole ones, and gradients are shards."""
+        return max(0, self.rules.gradient_bytes - self.host.segments.trained_bytes)
+
     def _is_worth_deferring(self, key: Any, size: int, weight: torch.Tensor) -> bool:
         host = self.host
         meter, limit_bytes, is_in_block = host.meter, host.meter.limit_bytes, host.taper.is_in_block
@@ -188,10 +192,10 @@ class Splitter:
             is_worth_it = size >= _SMALLEST_BYTES_FOR_LOWEST and 4 * need_bytes >= held_bytes
         else:
             # A block is split only if it has no room otherwise. A head is also split to make room for the blocks.
-            earlier_bytes = min(
-                self.rules.gradient_bytes, host.segments.trained_bytes
-            )  # under FSDP it has whole weights
-            held_bytes += -earlier_bytes if is_in_block else host.room.dropped_bytes()
+            if is_in_block:
+                held_bytes = host.room.tracker.live_bytes + self._later_gradient_bytes()
+            else:
+                held_bytes += host.room.dropped_bytes()
             is_worth_it = size >= _SMALLEST_BYTES and held_bytes + need_bytes + self.rules.margin_bytes > limit_bytes
         is_worth_it |= not self._has_room_for_tied_sum(self._tied_bytes(weight))
         self.log.chunk_rows[key] = WHOLE if is_worth_it else None
@@ -235,7 +239,7 @@ class Splitter:
         summing_bytes = cast_bytes + counts.summed_gradient_bytes(parts, with_rows=True)
         needs = {count: counts.need_in_chunks(footprint, count) for count in counts.powers_of_two(most)}
         # The gradients of the layers after a block are there when its own backward pass runs.
-        later_bytes = max(0, self.rules.gradient_bytes - host.segments.trained_bytes - gradient_bytes) * is_in_block
+        later_bytes = max(0, self._later_gradient_bytes() - gradient_bytes) * is_in_block
         floor_bytes = live_bytes - room.droppable_bytes(None, goes_deep=False) + later_bytes + self.rules.margin_bytes
         room_bytes = limit_bytes - floor_bytes
         # Chunks that autograd sees also leave gradients and results behind, which no footprint has.
