@@ -10,6 +10,7 @@ from typing import Any
 from rich.console import Console
 from rich.padding import Padding
 from rich.table import Table
+from rich.text import Text
 
 from recompute_planner import Plan, inspect
 from recompute_planner.text import (
@@ -29,7 +30,7 @@ from .plan import warn
 Document = dict[str, Any]
 
 _ROWS_SHOWN = 9
-_PARTS_SHOWN = 5
+_PARTS_SHOWN = _LINES_SHOWN = 5
 _VALUES_TOLD = 3
 _SMALL = 0.002  # a row below this share of both the peak and the time joins "the rest"
 _COLUMNS = ("baseline_bytes", "bytes", "added_us")
@@ -60,10 +61,12 @@ def _indented(console: Console, text: str) -> None:
 
 def _draw_peak(console: Console, plan: Plan, found: Document) -> None:
     console.print(_live(plan, found["live"], console.width))
-    where = [f"at {shortened(op, 40)}" if op else "at the end" for op in (found["baseline_peak_op"], found["peak_op"])]
+    where = [_step(found[f"{whose}peak_op"], found[f"{whose}peak_source"]) for whose in ("baseline_", "")]
     console.print(
         plain(f"The baseline peaks {where[0]}, the plan {'there too' if where[0] == where[1] else where[1]}.", "dim")
     )
+    if found["lines"]:
+        console.print(plain(""), _lines(plan, found["lines"], console.width), sep="\n")
     if found["obstacles"]:
         console.print(plain(""), plain("Recomputation cannot help with:", "bold"), sep="\n")
         rows = table("", "", right=(0,))
@@ -75,14 +78,29 @@ def _draw_peak(console: Console, plan: Plan, found: Document) -> None:
         console.print(rows)
 
 
+def _step(op: str | None, source: str | None) -> str:
+    return f"at {shortened(op, 40)}{f' ({shortened(source, 40)})' if source else ''}" if op else "at the end"
+
+
+def _lines(plan: Plan, lines: list[Document], width: int) -> Table:
+    rows = table("Activations, by line of code", "Largest", "Baseline", "Plan", "Share", right=(2, 3, 4))
+    for line in lines[:_LINES_SHOWN]:
+        largest = plain(shortened(line["largest"], 16), "dim")
+        rows.add_row(plain(shortened(line["source"], max(20, width - 50))), largest, *_sizes(plan, line))
+    return rows
+
+
+def _sizes(plan: Plan, row: Document) -> list[str]:
+    sizes = [format_bytes(row[key]) if row[key] else "-" for key in ("baseline_bytes", "bytes")]
+    return [*sizes, f"{row['bytes'] / plan.peak_bytes:.0%}" if row["bytes"] else "-"]
+
+
 def _live(plan: Plan, live: list[Document], width: int) -> Table:
     rows = table("Live at the peak (modelled)", "Baseline", "Plan", "Share", "Adds", right=(1, 2, 3, 4))
 
     def add(label: str, row: Document, style: str = "") -> None:
-        sizes = (format_bytes(row[key]) if row[key] else "-" for key in ("baseline_bytes", "bytes"))
-        share = f"{row['bytes'] / plan.peak_bytes:.0%}" if row["bytes"] else "-"
         added = f"{row['added_us'] / plan.baseline.time_us:+.2%}" if row["added_us"] else "-"
-        rows.add_row(plain(label), *sizes, share, added, style=style)
+        rows.add_row(plain(label), *_sizes(plan, row), added, style=style)
 
     room = max(20, width - _FIGURES_WIDTH)
     for row in _trimmed(plan, live, _ROWS_SHOWN):
@@ -131,7 +149,8 @@ def _draw_value(console: Console, value: Document) -> None:
     console.print(plain(f"{value['name']} is {fate}{at_peak}.", "bold"))
     facts = [format_bytes(value["bytes"]), type_of(value["dtype"], value["shape"])]
     if value["op"]:
-        facts.append(f"made by {value['op_type']}" + (f" in {value['scope']}" if value["scope"] else ""))
+        places = (f" {word} {value[key]}" for word, key in (("in", "scope"), ("at", "source")) if value[key])
+        facts.append(f"made by {value['op_type']}{''.join(places)}")
     for line in (", ".join(filter(None, facts)), *value["why"]):
         _indented(console, line)
     console.print()
@@ -146,7 +165,7 @@ def _summary(subject: str, values: list[Document]) -> Any:
 
 
 def _groups(plan: Plan, values: list[Document], width: int) -> Table:
-    timeline = inspect(plan)
+    timeline, sources = inspect(plan), {value["name"]: value["source"] for value in values}
     groups = [
         (group, fate)
         for fate in dict.fromkeys(value["fate"] for value in values)
@@ -155,7 +174,10 @@ def _groups(plan: Plan, values: list[Document], width: int) -> Table:
     rows = table("Largest", "Made by", "Size", "Fate", right=(2,))
     for group, fate in sorted(groups, key=lambda entry: -entry[0].total_bytes)[:_ROWS_SHOWN]:
         size = (f"{group.count:,} x " if group.count > 1 else "") + format_bytes(group.bytes)
-        rows.add_row(plain(shortened(group.name, 20)), made_by(group.module, group.op_type, width - 53), size, fate)
+        maker = made_by(group.module, group.op_type, width - 53)
+        if source := sources[group.name]:
+            maker += Text("\n") + plain(shortened(source, max(20, width - 53)), "dim")
+        rows.add_row(plain(shortened(group.name, 20)), maker, size, fate)
     return rows
 
 

@@ -11,6 +11,7 @@ from ..ir.graph import Graph, Op, walk
 from ..ir.modules import Modules
 from ..memory.policy import is_cheap, why_not_rerun
 from ..memory.problem import Problem, prepare
+from ..memory.simulate import Simulation
 from ..passes.overrides import OpFinder
 from ..pipeline.card import with_card_notes
 from ..pipeline.planning import plan_for, with_hints
@@ -24,6 +25,7 @@ from ..support.units import format_bytes, format_time
 from .holdings import Holders, holdings
 from .inspection import op_at, shape_of
 from .obstacles import obstacles
+from .source_lines import lines_at_peak
 
 SAVED, RECOMPUTED = "saved", "recomputed"
 _OTHER_CHOICE = {SAVED: "recompute", RECOMPUTED: "keep"}
@@ -81,9 +83,17 @@ def explain_peak(plan: Plan) -> dict[str, Any]:
         **_heading(plan),
         "baseline_peak_op": op_at(before, before.peak_step),
         "peak_op": op_at(after, after.peak_step),
+        "baseline_peak_source": _source_at_peak(before),
+        "peak_source": _source_at_peak(after),
         "live": holdings(holders, before, after),
+        "lines": lines_at_peak(before, after),
         "obstacles": obstacles(holders, after),
     }
+
+
+def _source_at_peak(simulation: Simulation) -> str | None:
+    name = op_at(simulation, simulation.peak_step)
+    return name and simulation.problem.ops[name].source
 
 
 def subjects(problem: Problem, name: str) -> list[str]:
@@ -201,6 +211,7 @@ class _Fates:
             "op": maker and maker.name,
             "op_type": maker and maker.op,
             "scope": maker and self.scope_of[maker.name],
+            "source": maker and maker.source,
             "fate": fate,
             "live_at_peak": storage in self.at_peak,
             "why": reasons,

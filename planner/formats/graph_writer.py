@@ -46,9 +46,23 @@ def graph_text(graph: Graph) -> str:
 
 def content_hash(graph: Graph) -> str:
     """Plan files carry this hash, so what goes into it must not change between releases."""
-    document = graph_document(_with_default_dims(graph) if graph.dims else graph)
+    document = graph_document(_without_sources(_with_default_dims(graph) if graph.dims else graph))
     content = {key: item for key, item in document.items() if key not in ("version", "name", "meta", "dims")}
     return hashlib.sha256(json.dumps(content, sort_keys=True, separators=(",", ":")).encode()).hexdigest()
+
+
+def _without_sources(graph: Graph) -> Graph:
+    """So that a plan outlives a renamed file or an added comment."""
+
+    def bare(op: Op) -> Op:
+        if not (op.source or op.blocks):
+            return op
+        attrs = {key: item for key, item in op.attrs.items() if not (key == "source" and op.source)}
+        blocks = tuple(replace(block, ops=tuple(map(bare, block.ops))) for block in op.blocks)
+        return replace(op, attrs=attrs, blocks=blocks)
+
+    backward = graph.backward and tuple(map(bare, graph.backward))
+    return replace(graph, forward=tuple(map(bare, graph.forward)), backward=backward)
 
 
 def _with_default_dims(graph: Graph) -> Graph:

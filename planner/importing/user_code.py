@@ -10,6 +10,7 @@ import sysconfig
 import traceback
 from collections.abc import Callable, Iterable, Iterator, Mapping
 from contextlib import contextmanager
+from functools import cache
 from pathlib import Path
 from types import ModuleType
 from typing import Any
@@ -96,15 +97,19 @@ def cause_of(error: BaseException) -> str:
 
 
 def place_in(frames: Iterable[traceback.FrameSummary]) -> str:
-    """`model.py, line 12: ` for the innermost frame of the user's own code, or else of a library of models."""
-    outside = [frame for frame in frames if not frame.filename.startswith(("<", str(_OUR_FOLDER) + os.sep))]
-    libraries = tuple(sysconfig.get_path(name) for name in ("stdlib", "purelib", "platlib"))
-    theirs = [
-        frame for frame in outside if not (frame.filename.startswith(libraries) or "site-packages" in frame.filename)
-    ]
-    modelling = [frame for frame in outside if Path(frame.filename).name.startswith("modeling")]
-    chosen = modelling or theirs
+    """`model.py, line 12: ` for the innermost frame of the model's code."""
+    chosen = [frame for frame in frames if is_models_code(frame.filename)]
     return f"{Path(chosen[-1].filename).name}, line {chosen[-1].lineno}: " if chosen else ""
+
+
+@cache
+def is_models_code(filename: str) -> bool:
+    """Whether the file is the user's own, or one in which transformers defines a model."""
+    if filename.startswith(("<", str(_OUR_FOLDER) + os.sep)):
+        return False
+    libraries = tuple(sysconfig.get_path(name) for name in ("stdlib", "purelib", "platlib"))
+    is_installed = filename.startswith(libraries) or "site-packages" in filename
+    return not is_installed or Path(filename).name.startswith("modeling")
 
 
 def _place_of(error: BaseException) -> str:

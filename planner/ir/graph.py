@@ -2,11 +2,14 @@
 
 from __future__ import annotations
 
+import re
 from collections.abc import Iterable, Iterator, Mapping
 from dataclasses import dataclass, field, replace
 from typing import Any
 
 from .shapes import Dim
+
+_FILE_AND_LINE = re.compile(r"[^/\\]+:[0-9]+")
 
 
 @dataclass(frozen=True, slots=True)
@@ -42,6 +45,12 @@ class Op:
     blocks: tuple[Block, ...] = ()
     scope: str = ""
     attrs: Mapping[str, Any] = field(default_factory=dict)
+
+    @property
+    def source(self) -> str | None:
+        """The line of code that it came from, as "train.py:12". Any other "source" is an attribute like the rest."""
+        stated = self.attrs.get("source")
+        return stated if isinstance(stated, str) and _FILE_AND_LINE.fullmatch(stated) else None
 
     @property
     def is_effect(self) -> bool:

@@ -115,3 +115,14 @@ def test_logits_and_the_optimizer_are_named_as_beyond_help():
 def test_a_square_loss_is_not_taken_for_attention(op_type, kind):
     source = document(["a = sin x", f"b = {op_type} a", "y = sum b"], sizes=dict.fromkeys("ab", "int8[2, 1024, 1024]"))
     assert [entry["kind"] for entry in explained(source)["obstacles"]] == [kind]
+
+
+def test_the_peak_and_a_value_are_told_by_line_of_code():
+    source = stack(4)
+    for entry in source["forward"]:
+        if entry["outputs"][0].startswith("up"):
+            entry["attrs"] = {"source": "net.py:7"}
+    found = explained(source)
+    up = next(part for part in found["live"][0]["parts"] if part["name"] == "up")
+    assert [(line["source"], line["bytes"]) for line in found["lines"]] == [("net.py:7", up["bytes"])]
+    assert explained(source, "up0")["values"][0]["source"] == "net.py:7"

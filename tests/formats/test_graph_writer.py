@@ -27,3 +27,9 @@ def test_the_hash_ignores_spelling():
 @pytest.mark.parametrize("change", [{"y": "float32[4, 8]"}, {"y": "int32[8, 4]"}, {"time_us": 2}, {"random": True}])
 def test_the_hash_follows_content(change):
     assert hash_of() != hash_of(**change)
+
+
+def test_the_hash_ignores_lines_of_code_but_no_other_source():
+    assert hash_of() == hash_of(attrs={"source": "train.py:12"})
+    assert hash_of(attrs={"dim": 0}) == hash_of(attrs={"dim": 0, "source": "net.py:3"})
+    assert hash_of() != hash_of(attrs={"source": "host"})

@@ -23,6 +23,7 @@ from ...support.attributes import attribute_replaced
 from ...support.documents import Document
 from ...support.errors import InputError
 from ..compat import FakeTensorMode, FunctionalTensor, LocalSource, aot_function, tree_leaves
+from ..joint.source_lines import LinesRecorded
 from .dynamo import (
     JointGraphReached,
     NothingToTrain,
@@ -47,7 +48,12 @@ def capture_across_breaks(example: Example, symbolic: bool) -> Document:
         call = fake.with_tensors(lambda position, _: flat[len(state) + position])
         weights = dict(zip(state, flat, strict=False))
         # oneDNN's LSTM keeps its gates in a tensor whose fake is empty. Without it, each step is traced.
-        with _usual_branches(assumed), cpu_for_absent_gpu(), torch.backends.mkldnn.flags(enabled=False):
+        with (
+            _usual_branches(assumed),
+            cpu_for_absent_gpu(),
+            torch.backends.mkldnn.flags(enabled=False),
+            LinesRecorded(),
+        ):
             result = torch.func.functional_call(model, weights, call.args, dict(call.kwargs))
         return _tensors_in(result.loss if example.loss_only else result)
 

@@ -22,6 +22,7 @@ from .. import compat
 from ..compat import aot_autograd, boxed_nop
 from . import ops, rewrite
 from .dims import Dimensions
+from .source_lines import source_lines
 
 HOLDERS = ("", "_modules", "_parameters", "_buffers", "_orig_mod", "__self__", "__dict__")
 
@@ -65,7 +66,9 @@ def read_joint(
         forward = rewrite.forward_nodes(graph, num_fwd_outputs)
         rewrite.snapshot_written_inputs(graph, forward)
         rewrite.rename(graph, input_names)
-        writer = _Writer(Dimensions({**rewrite.tangent_symbols(graph), **(symbol_names or {})}))
+        writer = _Writer(
+            Dimensions({**rewrite.tangent_symbols(graph), **(symbol_names or {})}), source_lines(graph, forward)
+        )
         document = {"version": 1, "name": name, **writer.roles(graph, num_fwd_outputs, set(parameters or ()), absent)}
         document |= writer.phases(graph, forward)
     document |= {"values": writer.values, "dims": writer.dimensions.examples}
@@ -145,8 +148,8 @@ def _leaves(name: str, made: Any, holders: list[fx.Node]) -> Iterator[tuple[str,
 
 
 class _Writer:
-    def __init__(self, dimensions: Dimensions) -> None:
-        self.dimensions = dimensions
+    def __init__(self, dimensions: Dimensions, sources: Mapping[fx.Node, str]) -> None:
+        self.dimensions, self.sources = dimensions, sources
         self.values: dict[str, Document] = {}
         self.shape_sources: dict[fx.Node, list[str]] = {}
 
@@ -183,6 +186,7 @@ class _Writer:
         shapes = (name for source in node.all_input_nodes for name in self.shape_sources.get(source, []))
         random, flops = ops.is_random(node), ops.flops(node)
         op = {"name": node.name, "op": ops.op_type(node), "inputs": inputs, "outputs": self.outputs(node)}
+        attrs = {"dim": ops.inner_axis(node), "source": self.sources.get(node)}
         optional = {
             "shape_inputs": [name for name in dict.fromkeys(shapes) if name not in inputs],
             "writes": _names(ops.written(node)),
@@ -192,7 +196,7 @@ class _Writer:
             "effect": ops.is_effect(node) and not ops.written(node),
             "recompute": "never" if ops.runs_once(node) else None,
             "scope": scope(node),
-            "attrs": (axis := ops.inner_axis(node)) is not None and {"dim": axis},
+            "attrs": {key: item for key, item in attrs.items() if item is not None},
         }
         return op | {key: value for key, value in (optional | self.body_costs(node)).items() if value}
 
@@ -202,7 +206,7 @@ class _Writer:
             return {"workspace_bytes": self.dimensions.spell(ops.score_bytes(node))}
         peaks, flops = [], []
         for body in ops.bodies(node):
-            inner = _Writer(self.dimensions)
+            inner = _Writer(self.dimensions, {})
             steps = [inner.op(step) for step in body.nodes if ops.is_op(step)]
             peaks.append(body_peak_bytes(steps, _names(rewrite.results(body)), inner.values))
             flops.append(total(step.get("flops", 0) for step in steps))

@@ -1,0 +1,20 @@
+"""What is live at the peak, by the line of code that made it."""
+
+from __future__ import annotations
+
+from ..memory.simulate import Simulation
+from ..support.documents import Document
+
+
+def lines_at_peak(before: Simulation, after: Simulation) -> list[Document]:
+    """A row for each line with activations at either peak, largest first. The weights' gradients are left out."""
+    rows: dict[str, Document] = {}
+    for key, simulation in (("bytes", after), ("baseline_bytes", before)):
+        problem = simulation.problem
+        gradients = {problem.storage_of[name] for name in problem.graph.gradients}
+        for copy in sorted(simulation.live_at(simulation.peak_step), key=lambda copy: -copy.bytes):
+            op = problem.producers.get(copy.name)
+            if op and op.source and copy.bytes and copy.name not in gradients:
+                blank = {"source": op.source, "largest": copy.name, "baseline_bytes": 0, "bytes": 0}
+                rows.setdefault(op.source, blank)[key] += copy.bytes
+    return sorted(rows.values(), key=lambda row: -max(row["baseline_bytes"], row["bytes"]))
