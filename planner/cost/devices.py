@@ -1,4 +1,4 @@
-"""The accelerators that times are estimated for. SOURCES.txt gives the source of each figure."""
+"""The accelerators that times are estimated for, and the names that they go by."""
 
 from __future__ import annotations
 
@@ -7,6 +7,7 @@ import re
 from dataclasses import dataclass, replace
 
 from ..support.errors import InputError, quote, suggest
+from .data_sheets import DATA_SHEETS
 
 _GIB = 2**30
 # What a process holds outside the allocator: CUDA's context and kernels, and in a sharded run NCCL's buffers.
@@ -62,49 +63,17 @@ class Device:
 
 
 _TF32 = "+tf32"
-# TFLOP/s in 16 bits, TF32 and float32; GB/s of memory and of the link; GiB; capability; achieved shares.
-_DATA_SHEETS = {
-    "a100": (312, 156, 19.5, 2039, 300, 79.15, 8.0, 0.70, 0.86),
-    "a100-40gb": (312, 156, 19.5, 1555, 300, 39.39, 8.0, 0.70, 0.86),
-    "a100-pcie": (312, 156, 19.5, 1935, 32, 79.15, 8.0, 0.70, 0.86),
-    "a100-pcie-40gb": (312, 156, 19.5, 1555, 32, 39.39, 8.0, 0.70, 0.78),
-    "h100": (989, 494.5, 67, 3350, 450, 79.1, 9.0, 0.72, 0.71),
-    "h100-pcie": (756, 378, 51, 2000, 64, 79.1, 9.0, 0.60, 0.71),
-    "h100-nvl": (835, 417.5, 60, 3900, 64, 93.0, 9.0, 0.60, 0.71),
-    "h200": (989, 494.5, 67, 4800, 450, 139.7, 9.0, 0.72, 0.71),
-    "h800": (989, 494.5, 67, 3350, 200, 79.1, 9.0, 0.72, 0.71),
-    "h20": (148, 74, 44, 4000, 450, 95.0, 9.0, 0.90, 0.71),
-    "gh200": (989, 494.5, 67, 4000, 450, 94.5, 9.0, 0.72, 0.71),
-    "b200": (2250, 1125, 75, 8000, 900, 178.3, 10.0, 0.70, 0.71),
-    "mi300x": (1307.4, 653.7, 163.4, 5300, 448, 191.9, 9.4, 0.50, 0.71),
-    "l40s": (362, 183, 91.6, 864, 32, 44.3, 8.9, 0.60, 0.50),
-    "l4": (121, 60, 30.3, 300, 32, 21.95, 8.9, 0.47, 0.29),
-    "a10": (125, 62.5, 31.2, 600, 32, 21.98, 8.6, 0.60, 0.50),
-    "a10g": (70, 35, 35, 600, 32, 21.98, 8.6, 0.90, 0.60),
-    "a40": (149.7, 74.8, 37.4, 696, 32, 44.3, 8.6, 0.70, 0.60),
-    "a6000": (154.8, 77.4, 38.7, 768, 32, 47.4, 8.6, 0.70, 0.60),
-    "v100": (125, 15.7, 15.7, 900, 150, 31.7, 7.0, 0.70, 0.93),
-    "v100-16gb": (125, 15.7, 15.7, 900, 150, 15.77, 7.0, 0.70, 0.93),
-    "v100-pcie": (112, 14, 14, 900, 16, 31.7, 7.0, 0.70, 0.93),
-    "v100-pcie-16gb": (112, 14, 14, 900, 16, 15.77, 7.0, 0.70, 0.93),
-    "t4": (65, 8.1, 8.1, 300, 16, 14.56, 7.5, 0.47, 0.47),
-    "rtx3060": (25.5, 12.7, 12.7, 360, 32, 11.6, 8.6, 0.90, 0.60),
-    "rtx3090": (71.2, 35.6, 35.6, 936, 32, 23.56, 8.6, 0.90, 0.60),
-    "rtx4060": (30.2, 15.1, 15.1, 272, 16, 7.6, 8.9, 0.90, 0.60),
-    "rtx4070": (58.3, 29.1, 29.1, 504, 32, 11.6, 8.9, 0.90, 0.60),
-    "rtx4080": (97.5, 48.7, 48.7, 717, 32, 15.57, 8.9, 0.90, 0.60),
-    "rtx4090": (165.2, 82.6, 82.6, 1008, 32, 23.61, 8.9, 0.90, 0.60),
-    "rtx5090": (210, 105, 105, 1792, 64, 31.37, 12.0, 0.90, 0.60),
-}
 DEVICES = {
     name: Device(
         name, half * 1e12, single * 1e12, memory * 1e9, Card(int(gib * _GIB), level, tf32 * 1e12, link * 1e9, *shares)
     )
-    for name, (half, tf32, single, memory, link, gib, level, *shares) in _DATA_SHEETS.items()
+    for name, (half, tf32, single, memory, link, gib, level, *shares) in DATA_SHEETS.items()
 }
 DEFAULT_DEVICE = DEVICES["a100"]
 
-_DECORATION = re.compile(r"nvidia|geforce|tesla|amd|instinct|rtx|sxm\d?|oam|hbm\de?|[\s_-]")
+_DECORATION = re.compile(
+    r"nvidia|geforce|tesla|amd|instinct|rtx|sxm\d?( ac)?|oam|hbm\de?|blackwell|workstation|edition|generation|[\s_-]"
+)
 _MEMORY_SIZE = re.compile(r"(?<![a-z\d])(\d{1,3}) ?gi?b?(?![a-z\d])")
 _BOX_TO_REPORTED = 0.9  # a card reports at least this much of the size in its name
 _RATE = re.compile(r"(\d+\.?\d*(?:e[+-]?\d+)?|\.\d+)\s*([kmgtp]?)(flops?(?:/s)?|i?b/s|bps)")
@@ -127,7 +96,7 @@ def parse_device(device: str | Device | None) -> Device:
             return known
     raise InputError(
         f"device {quote(text)} is not known.{suggest(text.lower(), DEVICES)} "
-        f'Name one of {", ".join(DEVICES)}, or give its rates, as in "100TFLOPS,900GB/s".'
+        f'Give its rates, as in "100TFLOPS,900GB/s", or name one of {", ".join(DEVICES)}.'
     )
 
 

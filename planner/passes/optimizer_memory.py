@@ -31,10 +31,12 @@ def with_optimizer_memory(graph: Graph, sizes: Mapping[str, int], optimizer: str
         return graph
     chosen = optimizer_named(optimizer)
     _refuse_second_optimizer(graph)
-    state = sum(sum(chosen.state_sizes(_shape(graph.values[name], size), size)) for name, size in trained.items())
+    shaped = {name: (_shape(graph.values[name], size), size) for name, size in trained.items()}
+    tables = {name for op in graph.forward if base_name(op.op) == "embedding" for name in op.inputs}
+    state = sum(sum(chosen.state_sizes(*weight, name in tables)) for name, weight in shaped.items())
     graph = _with_resident(graph, OPTIMIZER_STATE, state)
     # The memory model keeps the last micro-batch's gradients to the end. In truth they have been added in and freed.
-    temporaries = max(0, sum(chosen.temporary_sizes(list(trained.values()))) - accumulate * trained_bytes)
+    temporaries = max(0, sum(chosen.temporary_sizes(list(shaped.values()))) - accumulate * trained_bytes)
     is_narrow = any(graph.values[name].dtype in ("bfloat16", "float16") for name in trained)
     # It takes no time, so that added time stays a share of the forward and backward passes.
     step = Op(

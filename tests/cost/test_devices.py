@@ -28,6 +28,14 @@ def test_default_is_the_a100():
         ("NVIDIA GH200 480GB", "gh200"),
         ("NVIDIA H20", "h20"),
         ("AMD Instinct MI300X", "mi300x"),
+        ("NVIDIA RTX PRO 6000 Blackwell Server Edition", "rtx-pro6000-server"),
+        ("NVIDIA RTX PRO 6000 Blackwell Max-Q Workstation Edition", "rtx-pro6000-max-q"),
+        ("NVIDIA RTX 6000 Ada Generation", "rtx6000-ada"),
+        ("NVIDIA B300 SXM6 AC", "b300"),
+        ("NVIDIA GH200 144G HBM3e", "gh200-144gb"),
+        ("NVIDIA GeForce RTX 4060 Ti", "rtx4060ti"),
+        ("RTX 4060 Ti 16GB", "rtx4060ti-16gb"),
+        ("NVIDIA GeForce RTX 4070 Ti SUPER", "rtx4070ti-super"),
         ("H100+TF32", "h100+tf32"),
     ],
 )
@@ -47,6 +55,7 @@ def test_given_rates(text):
     [
         "h1000",
         "rtx4090 48GB",
+        "NVIDIA GeForce RTX 4090 Laptop GPU",
         "",
         "100TFLOPS",
         "0TFLOPS,9GB/s",

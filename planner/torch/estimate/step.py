@@ -57,15 +57,21 @@ class WeightlessStep:
 
     def floor_bytes(self) -> int:
         """What the update holds, whatever the plan and the sizes."""
-        trained = [self.stored_bytes(weight) for weight in self.trained]
-        temporaries = self.optimizer.temporary_sizes(trained) if self.optimizer else []
-        return sum(map(self.stored_bytes, self.weights)) + sum(trained) + sum(self.state_sizes()) + sum(temporaries)
+        weights_and_gradients = map(self.stored_bytes, (*self.weights, *self.trained))
+        return sum(weights_and_gradients) + sum(self.state_sizes()) + sum(self._temporary_sizes())
 
     def state_sizes(self) -> list[int]:
         if not (optimizer := self.optimizer):
             return []
-        shards = ((shard_shape(weight, self.cards), self.stored_bytes(weight)) for weight in self.trained)
-        return [size for shard in shards for size in optimizer.state_sizes(*shard)]
+        tables = {id(part.weight) for part in self.model.modules() if isinstance(part, torch.nn.Embedding)}
+        states = (optimizer.state_sizes(*self._shard(weight), id(weight) in tables) for weight in self.trained)
+        return [size for state in states for size in state]
+
+    def _temporary_sizes(self) -> list[int]:
+        return self.optimizer.temporary_sizes(list(map(self._shard, self.trained))) if self.optimizer else []
+
+    def _shard(self, weight: Any) -> tuple[tuple[int, ...], int]:
+        return shard_shape(weight, self.cards), self.stored_bytes(weight)
 
     def record(self, checkpointed: bool = False) -> TracedStep:
         cost = CHECKPOINTED if checkpointed else EAGER
@@ -146,7 +152,7 @@ class WeightlessStep:
             trace.allocate(size, OPTIMIZER)
         self.coming_state_bytes = 0
         sizes = [self.stored_bytes(weight) for weight in self.trained]
-        for number in [trace.allocate(size, OPTIMIZER) for size in optimizer.temporary_sizes(sizes)]:
+        for number in [trace.allocate(size, OPTIMIZER) for size in self._temporary_sizes()]:
             trace.free(number)
         if recorder.device.card:
             recorder.host_us += HOST_US * _LAUNCHES_PER_WEIGHT[optimizer.implementation] * len(sizes)

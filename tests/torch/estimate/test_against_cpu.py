@@ -20,7 +20,10 @@ NO_CARD = {"device": "100GFLOPS,10GB/s", "budget": "1TiB"}
 OPTIMIZERS = {
     "adamw": lambda weights: torch.optim.AdamW(weights, foreach=True),
     "adamw-fused": lambda weights: torch.optim.AdamW(weights, fused=True),
-    "adafactor": torch.optim.Adafactor,
+    "adafactor": lambda weights: transformers.Adafactor(weights),
+    "adafactor-torch": torch.optim.Adafactor,
+    "adagrad": lambda weights: torch.optim.Adagrad(weights, foreach=True),
+    "rmsprop": lambda weights: torch.optim.RMSprop(weights, foreach=True),
     "sgd-decay": lambda weights: torch.optim.SGD(weights, momentum=0.9, weight_decay=0.1, foreach=True),
 }
 
@@ -42,10 +45,10 @@ def held_bytes(tensors):
 
 
 def real_peak(model, inputs, optimizer=None, steps=2, more=()):
-    optimizer = optimizer and optimizer([weight for weight in model.parameters() if weight.requires_grad])
     resident = held_bytes([*model.parameters(), *model.buffers(), *inputs.values(), *more])
     gc.collect()
     with compat.cpu_allocations() as changes:
+        optimizer = optimizer and optimizer([weight for weight in model.parameters() if weight.requires_grad])
         for _ in range(steps):
             model(**inputs).loss.backward()
             if optimizer:
