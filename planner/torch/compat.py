@@ -9,7 +9,9 @@ import copy
 import functools
 import importlib
 import inspect
+import itertools
 import operator
+import sys
 from collections import Counter
 from collections.abc import Callable, Iterator
 from contextlib import contextmanager, nullcontext, suppress
@@ -443,6 +445,13 @@ set_compiler: Callable[[Any], Any] = torch._C._dynamo.eval_frame.set_eval_frame
 active_compiler: Callable[[], Any] = torch._C._dynamo.eval_frame.get_eval_frame_callback
 
 
+def compiler_of(call: Any) -> Any:
+    """What `module.compile()` has on while this runs, or None."""
+    if not (inspect.isfunction(call) and hasattr(call, "_torchdynamo_orig_callable")):
+        return None
+    return inspect.getclosurevars(call).nonlocals.get("callback")
+
+
 def compiled_by(compiler: Any, call: Callable[..., Any], /, *args: Any, **kwargs: Any) -> Any:
     outer = set_compiler(compiler)
     try:
@@ -873,3 +882,37 @@ def cpu_autocast_for_all_tensors() -> Any:
 
 def cpu_autocast_off() -> Any:
     return torch._C._ExcludeDispatchKeyGuard(torch._C.DispatchKeySet(torch._C.DispatchKey.AutocastCPU))
+
+
+# DTensor
+
+
+def dtensor_class() -> Any:
+    return sys.modules["torch.distributed.tensor"].DTensor
+
+
+def spec_of(dtensor: Any) -> Any:
+    """Its mesh, its placements and its whole shape."""
+    return dtensor._spec
+
+
+def version_token(dtensor: Any) -> torch.Tensor:
+    """It shares the DTensor's version counter, which the local tensor does not, and keeps no activation alive."""
+    if isinstance(dtensor, torch.nn.Parameter):
+        return dtensor
+    token = dtensor.detach()
+    token._local_tensor = None
+    return token
+
+
+def collective_counter() -> Callable[[], int]:
+    """Gives what counts the collectives that this process has begun. A backend that counts none seems always busy."""
+    groups, calls = torch.distributed.distributed_c10d._world.pg_map, itertools.count()
+
+    def count() -> int:
+        try:
+            return sum([group._get_sequence_number_for_group() for group in groups])
+        except RuntimeError:
+            return -1 - next(calls)
+
+    return count

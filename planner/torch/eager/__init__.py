@@ -19,7 +19,9 @@ runs. `runtime` does this for each `step`, and judges its peak afterwards.
 
 **Safety.** What is not known to be safe stays off the tape, and so is kept as eager would keep it. `traits` says what
 is known of PyTorch's functions, and `known_code` of anyone else's. `guards` meets each write into something that a
-dropped value is made from.
+dropped value is made from, with `refills` for streamed weights and `stale_casts` for autocast's cache. `wrapped` lets a
+tape deal with DTensors and with other people's saved-tensor hooks.
 
 `attaching` and `stand_ins` connect all this to a model and to PyTorch, and `device` is the one way to the hardware.
+A model on several `cards` has one runtime for each.
 """

@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import threading
 import weakref
+from collections import defaultdict
 from collections.abc import Callable, Mapping, Sequence
 from contextlib import ExitStack
 from dataclasses import replace
@@ -16,7 +17,7 @@ from torch import nn
 from ...pipeline.request import make_request
 from ...support.errors import InputError
 from .. import compat
-from . import resident, stand_ins
+from . import cards, resident, stand_ins
 from .blocks import Place, find_blocks, has_fast_path
 from .device import RuntimeDevice
 from .runtime import Options, Runtime
@@ -64,12 +65,13 @@ def attach(
 def _model_has_gone(reference: weakref.ref[Attachment]) -> None:
     """The runtime is in reference cycles, and must not keep the weights until the next collection."""
     if (attachment := reference()) is not None:
-        attachment.runtime.state.read(attachment.models())
-        if attachment.runtime.shared is not None:
-            attachment.runtime.shared.guards.weights = ()
+        for runtime in attachment.runtimes():
+            runtime.state.read(attachment.models())
+            if runtime.shared is not None:
+                runtime.shared.guards.weights = ()
+            if not attachment.models():
+                stand_ins.leave(weakref.ref(runtime))
         attachment.runtime.switches.find(module for model in attachment.models() for module in model.modules())
-        if not attachment.models():
-            stand_ins.leave(weakref.ref(attachment.runtime))
 
 
 def detach(model: nn.Module) -> None:
@@ -84,8 +86,9 @@ def detach(model: nn.Module) -> None:
             del vars(each)[compat.CALL_SLOT]
     if attachment is not None:
         attachment.unwrap()
-        attachment.runtime.update.abandon()
-        stand_ins.leave(weakref.ref(attachment.runtime))
+        for runtime in attachment.runtimes():
+            runtime.update.abandon()
+            stand_ins.leave(weakref.ref(runtime))
 
 
 def runtime_of(model: nn.Module) -> Runtime | None:
@@ -111,17 +114,22 @@ class Attachment:
         units: Mapping[nn.Module, bool],
     ) -> None:
         self.runtime, self._units = Runtime(models, options, device), weakref.WeakKeyDictionary(units)
-        self.runtime.before_step, self.runtime.wrap_every_module = self.refresh, self._wrap_inner
+        self.runtime.before_step, self.runtime.wrap_every_module = self.refresh, partial(self._wrap_inner, None)
+        self.other_cards: dict[torch.device, Runtime] = {}
         self.runtime.before_backward = self._refresh_roots
         self.calls: list[_Call] = []
         self._outer: list[_Call] = []
-        self._inner: list[_Call] = []
-        self._has_inner = self._has_changed = False
+        self._inner: dict[torch.device | None, list[_Call]] = defaultdict(list)  # by other card
+        self._with_inner: set[torch.device | None] = set()
+        self._has_changed = False
         self._ids: set[int] = set()
         self._hooks = ExitStack()
 
     def models(self) -> list[nn.Module]:
         return [model for reference in self.runtime.models if (model := reference()) is not None]
+
+    def runtimes(self) -> list[Runtime]:
+        return [self.runtime, *self.other_cards.values()]
 
     def wrap(self) -> None:
         self.unwrap()
@@ -131,13 +139,30 @@ class Attachment:
         runs = [block for model in models for block in find_blocks(model)]
         blocks = {module: (number, run) for number, run in enumerate(runs) for module in run}
         inside = {part for module in blocks for child in module.children() for part in child.modules()} - blocks.keys()
+        runtime.card, elsewhere = cards.spread(models, runs)
+        self._serve_cards(set(elsewhere.values()))
         for number, model in enumerate(models):
             for path, module in model.named_modules(seen, prefix=str(number) if len(runtime.models) > 1 else ""):
-                self._add(module, self._place_of(module, path, *blocks.get(module, (None, []))), module in inside)
+                place = self._place_of(module, path, *blocks.get(module, (None, [])))
+                self._add(module, place, module in inside, elsewhere.get(module))
         self._ids, self._has_changed = set(map(id, seen)), False
-        runtime.switches.find(seen)
+        runtime.switches.find(seen, len(runs))
+        for call in self._outer if runtime.block_paths else ():
+            if call.module() in models and (compiler := compat.compiler_of(call.inner)) is not None:
+                call.compiler, call.place = compiler, replace(call.place, is_compiled=False)
         for call in self._outer:
             call.install()
+
+    def _serve_cards(self, others: set[torch.device]) -> None:
+        for card in self.other_cards.keys() - others:
+            stand_ins.leave(weakref.ref(self.other_cards.pop(card)))
+        for card in sorted(others - self.other_cards.keys(), key=str):
+            runtime = self.other_cards[card] = Runtime(self.models(), self.runtime.options)
+            runtime.card, runtime.wrap_every_module = card, partial(self._wrap_inner, card)
+            stand_ins.serve(runtime, self.note_change)
+        for runtime in self.other_cards.values():
+            runtime.state.read(self.models())
+            runtime.block_paths = set()
 
     def _place_of(self, module: nn.Module, path: str, block: int | None, run: list[nn.Module]) -> Place:
         return Place(
@@ -151,13 +176,17 @@ class Attachment:
             mark=self.runtime.patterns.mark_of_module(path),
         )
 
-    def _add(self, module: nn.Module, place: Place, is_inside_block: bool) -> None:
-        runtime = self.runtime
-        self.calls.append(call := _Call(runtime, module, place, vars(module).get(compat.CALL_SLOT)))
+    def _add(self, module: nn.Module, place: Place, is_inside_block: bool, card: torch.device | None) -> None:
+        runtime, inner = self.runtime if card is None else self.other_cards[card], vars(module).get(compat.CALL_SLOT)
+        if card is None or is_inside_block:
+            call = _Call(runtime, module, place, inner)
+        else:
+            call = _CallOnOtherCard(runtime, module, place, inner, self.runtime)
+        self.calls.append(call)
         is_marked = place.mark != runtime.patterns.mark_of_module(place.path.rpartition(".")[0])
         is_special = place.is_unit or place.is_compiled or place.has_fast_path or is_marked
-        (self._inner if is_inside_block and not is_special else self._outer).append(call)
-        runtime.paths.append(place.path)
+        (self._inner[card] if is_inside_block and not is_special else self._outer).append(call)
+        self.runtime.paths.append(place.path)
         if place.starts_block and type(module).forward is not nn.Module.forward:
             runtime.block_paths.add(place.path)
         if place.is_unit:
@@ -187,14 +216,14 @@ class Attachment:
         self._hooks.close()
         for call in self.calls:
             call.uninstall()
-        self.calls, self._outer, self._inner, self._has_inner = [], [], [], False
+        self.calls, self._outer, self._inner, self._with_inner = [], [], defaultdict(list), set()
 
-    def _wrap_inner(self, is_wanted: bool) -> None:
-        if is_wanted and not self._has_inner and not all(call.is_free for call in self._inner):
+    def _wrap_inner(self, card: torch.device | None, is_wanted: bool) -> None:
+        if is_wanted and card not in self._with_inner and not all(call.is_free for call in self._inner[card]):
             self.wrap()  # some have been compiled
-        if is_wanted != self._has_inner:
-            self._has_inner = is_wanted
-            for call in self._inner:
+        if is_wanted != (card in self._with_inner):
+            self._with_inner ^= {card}
+            for call in self._inner[card]:
                 call.install() if is_wanted else call.uninstall()
 
     def note_change(self, module: nn.Module) -> None:
@@ -208,6 +237,8 @@ class Attachment:
             self.wrap()
         elif self.runtime.steps_by_mode.total() < 2 or self.runtime.state.is_stale:
             self.runtime.state.read(self.models())
+            if self.runtime.shared is None and (self.other_cards or cards.spread(self.models(), [])[0]):
+                self.wrap()  # its layers may have been moved since `apply`
 
     def _refresh_roots(self) -> None:
         """`model.compile()` takes our place, and then no call of ours would ever notice."""
@@ -221,6 +252,7 @@ class _Call:
     def __init__(self, runtime: Runtime, module: nn.Module, place: Place, inner: Callable[..., Any] | None) -> None:
         self.runtime, self.module, self.kind = runtime, weakref.ref(module), type(module)
         self.place, self.inner = place, inner
+        self.compiler: Any = None  # of `model.compile()`, for a model with blocks
 
     def __call__(self, *args: Any, **kwargs: Any) -> Any:
         runtime, module = self.runtime, self.module()
@@ -228,6 +260,9 @@ class _Call:
         if torch.compiler.is_dynamo_compiling():
             return call(*args, **kwargs)
         if runtime.thread is None:
+            if self.compiler is not None:  # as under `torch.compile(model)`
+                arguments = module, self._present_place, compat.plain_call(module), args, kwargs
+                return compat.compiled_by(self.compiler, runtime.call_model, *arguments)
             return runtime.call_model(module, self._present_place, call, args, kwargs)
         if runtime.thread != threading.get_ident() or runtime.open is None:
             runtime.note_other_thread()
@@ -269,7 +304,21 @@ class _Call:
         return budget.__reduce__() if budget is not None else (type(None), ())
 
 
+class _CallOnOtherCard(_Call):
+    def __init__(self, runtime: Runtime, module: nn.Module, place: Place, inner: Any, own: Runtime) -> None:
+        super().__init__(runtime, module, place, inner)
+        self.own = own  # the model's
+
+    def __call__(self, *args: Any, **kwargs: Any) -> Any:
+        own = self.own
+        if torch.compiler.is_dynamo_compiling() or own.open is None or own.thread != threading.get_ident():
+            return super().__call__(*args, **kwargs)
+        with own.open.step.on_other_card():
+            return super().__call__(*args, **kwargs)
+
+
 compat.untraced(_Call.__call__, callees_too=False)
+compat.untraced(_CallOnOtherCard.__call__, callees_too=False)
 
 
 # Copies and pickles

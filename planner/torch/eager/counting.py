@@ -8,20 +8,22 @@ from __future__ import annotations
 import weakref
 
 import torch
+from torch.nn import Parameter
 
 from .. import compat
 from .meter import Meter
-from .record import PassKey, PassNote, Record, scale_between
+from .record import PassKey, Record, scale_between
 from .tape import Handle
 
 _LEAST_EVIDENCE = 0.02  # of all that the record's step saved
+_AMPLE = 4
 
 
 class Counting:
     def __init__(self, meter: Meter, record: Record) -> None:
         self.meter, self.record = meter, record
         self.scale = 0.0  # of the step over its record, by all that has been seen
-        self.packed_bytes, self._hidden_bytes = 0, meter.known_hidden_bytes
+        self.packed_bytes, self._first_node = 0, compat.next_sequence_nr()
         self._handles: list[weakref.ref[Handle]] = []
         self._least_bytes = 1 + _LEAST_EVIDENCE * max(level.scaled for level in record.eager_peak)
 
@@ -31,9 +33,10 @@ class Counting:
             self.packed_bytes += tensor.nbytes
         except RuntimeError:  # it is sparse
             pass
-        if tensor.is_leaf:
+        if type(tensor) is Parameter:
             return Handle(tensor, tensor._version, 0)
-        self._handles.append(weakref.ref(handle := Handle(tensor.detach(), tensor._version, id(tensor))))
+        handle = Handle(tensor if tensor.is_leaf else tensor.detach(), tensor._version, id(tensor))
+        self._handles.append(weakref.ref(handle))
         return handle
 
     def handles(self) -> list[Handle]:
@@ -42,16 +45,18 @@ class Counting:
     def show_saved(self) -> None:
         """To the tracker, now that the record no longer speaks for them."""
         self.meter.tracker.find_all(handle.tensor for handle in self.handles() if handle.tensor is not None)
-        self.meter.known_hidden_bytes = self._hidden_bytes
 
     @property
     def peak_bytes(self) -> int:
         """Of the whole step, if it goes on like this."""
         return self.record.eager_peak.at(self.scale) + self.meter.shift_bytes
 
-    def held_bytes(self, note: PassNote | None) -> int:
-        """By autograd, for the passes before this one."""
-        return self.packed_bytes if note is None else int(self.scale * note.eager_start.scaled)
+    def may_hold_more(self, key: PassKey) -> bool:
+        """Whether it has run more ops than its record. Their temporaries need not be in scale with what they saved."""
+        note, limit_bytes = self.record.exact_note_for(key), self.meter.limit_bytes
+        if note is None or limit_bytes is None or _AMPLE * self.peak_bytes <= limit_bytes:
+            return False
+        return compat.next_sequence_nr() - self._first_node > note.nodes_before
 
     def fits(self, key: PassKey, given: tuple[int, ...]) -> bool:
         """Before a pass."""

@@ -8,7 +8,7 @@ can happen. A write that is certain gets a copy of the old contents. One that is
 from __future__ import annotations
 
 import weakref
-from collections.abc import Callable, Iterable, Sequence
+from collections.abc import Iterable, Sequence
 from functools import cache
 from typing import Any
 
@@ -17,9 +17,11 @@ import torch
 from .. import compat
 from .backups import Backup, Vectors
 from .op_info import has_storage
+from .refills import Refills
 from .room import Room
 from .splitting.late_writes import Witness, is_saved
 from .splitting.pending import Pending
+from .stale_casts import StaleCasts
 from .suspects import Suspect
 from .tape import Handle
 from .tracker import FIXED, Cell
@@ -34,22 +36,16 @@ class Guards:
         # Sums whose gradients are made already, each with a weak reference to its expression.
         self.sums: weakref.WeakKeyDictionary[Witness, Any] = weakref.WeakKeyDictionary()
         self.vectors = Vectors((), room.tracker.device)
+        self.refills = Refills(room.tracker)
         self.spare_bytes = 0  # for copies of what is written outside the model
         self._aliased: list[Any] = []
         self.weights: Sequence[torch.Tensor] = ()
-        self.has_cast = False  # whether a call of this step has returned under autocast
-        self.cast_versions: list[int] = []  # of the weights, after a call under autocast that no tape has seen
-        self.uncast: dict[Cell, torch.Tensor] = {}  # weights that chunks have cast themselves, past autocast's cache
-        self._cast: list[Cell] = []  # each `has_stale_cast`
-        self._has_same_cache: Callable[[], bool] = lambda: False
+        self.stale_casts = StaleCasts(room.tracker)
 
     def begin_step(self, limit_bytes: int, state: Iterable[tuple[Any, int]]) -> None:
         """`state` has the storage of each weight and buffer, weakly, and the number of those that lie in it."""
         self.spare_bytes, self._aliased = int(_SHARE_FOR_COPIES * limit_bytes), []
-        self.cast_versions, self.uncast, self.has_cast = [], {}, False
-        # A step may end, as after an interrupted backward pass, while autocast's block goes on.
-        while self._cast and not self._has_same_cache():
-            self._cast.pop().has_stale_cast = False
+        self.stale_casts.begin_step()
         for reference, count in state:
             if (storage := reference()) is None:
                 continue
@@ -59,7 +55,7 @@ class Guards:
 
     def after_call(self) -> None:
         """The user's code may hold aliases of weights from before the step, with version counters of their own."""
-        self.has_cast |= compat.is_any_autocast_enabled()
+        self.stale_casts.has_cast |= compat.is_any_autocast_enabled()
         if tapes := [tape for tape in self.room.tapes() if tape.backup is None and tape.saved]:
             backup = Backup(self.vectors)
             self.tracker.find_all(backup.copies, FIXED)
@@ -71,17 +67,6 @@ class Guards:
                     self.tracker.find(storage), "through an alias of it, such as its `.data` or a NumPy array,"
                 )
 
-    def after_eager_call(self) -> None:
-        if compat.is_any_autocast_enabled() and not self.cast_versions:
-            self.cast_versions = list(map(compat.version_of, self.weights))
-
-    def before_first_tape(self) -> None:
-        """Of a step that has run as eager so far."""
-        pairs = zip(self.weights, self.cast_versions, strict=False)
-        for cell in self.tracker.find_all(weight for weight, version in pairs if compat.version_of(weight) != version):
-            self.note_stale_cast(cell)
-        self.after_eager_call()  # the blocks before this one have cast their weights on no tape
-
     def before_write(self, cell: Cell) -> None:
         """For a write inside the model."""
         for pending in self._pendings_over(cell):
@@ -90,24 +75,9 @@ class Guards:
             else:
                 pending.copy_operands(cell.storage(), self._copier(cell))
         self._watch_for_sums(cell, "in place")
-        self.note_stale_cast(cell)
+        self.stale_casts.note_write(cell)
         self._move_sources(cell)
         cell.dtype = None
-
-    def note_stale_cast(self, cell: Cell) -> None:
-        """Autocast goes on with its cast of a weight that is written. A rerun would cast afresh, so there is none."""
-        if cell.is_weight and compat.is_any_autocast_enabled() and compat.backward_id() == -1:
-            cell.has_stale_cast, cell.dtype = True, None
-            self._cast.append(cell)
-            if not self._has_same_cache():
-                self._has_same_cache = compat.watch_autocast_cache(self.tracker.device)
-            if (weight := self.uncast.pop(cell, None)) is not None:
-                with compat.overrides_off(), torch.enable_grad():  # this leaves the cast in the cache, as eager has it
-                    torch.matmul(weight, weight.new_empty(weight.shape[-1], 0))
-
-    @property
-    def has_stale_casts(self) -> bool:
-        return bool(self._cast)
 
     def before_outside_write(
         self, tensor: torch.Tensor, how: str, room_bytes: int | None = None, may_copy: bool = True
@@ -118,10 +88,11 @@ class Guards:
             for part in filter(has_storage, compat.inner_tensors(tensor)):
                 if (cell := self.tracker.get(part.untyped_storage())) is None:
                     continue
-                if may_copy and tensor.requires_grad and self.has_cast:
-                    self.note_stale_cast(cell)
-                is_buffer = cell.group & FIXED and not cell.is_weight  # unlike a weight, it is seldom only read so
-                if may_copy and (is_buffer or cell.nbytes <= self.spare_bytes):
+                if may_copy and tensor.requires_grad and self.stale_casts.has_cast:
+                    self.stale_casts.note_write(cell)
+                # Unlike a weight, a buffer is seldom only read so, and a backward formula may write over what it saved.
+                is_likely = not cell.is_weight and (cell.group & FIXED or compat.backward_id() != -1)
+                if may_copy and (is_likely or cell.nbytes <= self.spare_bytes):
                     self.spare_bytes -= cell.nbytes * self._copy_for_readers(cell)
                 if room_bytes is not None:
                     self._copy_for_pendings(cell, room_bytes)
@@ -175,6 +146,8 @@ class Guards:
     def _move_sources(self, cell: Cell) -> None:
         copy = self._copier(cell)
         with self.room.lock:
+            if self.refills.by_buffer:
+                self.refills.before_write(cell, copy)
             for tape, value in cell.uses():
                 tape.before_write(value, None if cell.has_stale_cast and not tape.is_closed else copy)
         cell.forget_contents()

@@ -59,7 +59,8 @@ class History:
         scale = growth * growth if growth > 1 else max(outlook.inputs.shrinkage_from(record.inputs), 0.01)
         eager_bytes = record.eager_peak.at(scale * (1 if record.has_seen_every_block else 2))
         fits_as_it_is = eager_bytes + outlook.start_bytes - record.start_bytes + self.margin_bytes <= limit_bytes
-        if fits_as_it_is and may_be_eager and not record.has_splits:
+        # Even a product that was deferred in vain has changed the order of the step, and so its peak.
+        if fits_as_it_is and may_be_eager and not record.has_deferrals:
             return Event.ROOMY
         room_bytes = limit_bytes - outlook.state_bytes
         if growth > 1:

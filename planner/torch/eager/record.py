@@ -106,6 +106,7 @@ class PassNote:
     snapshot: Snapshot | None = None  # of a stock block
     twins: Twins | None = None
     renewals: int = 0  # of those two, after the block's settings had changed
+    nodes_before: int = 0  # that autograd had made in the step
     outer_nodes: int = 0  # of the user's own code, that a backward pass begins with
     op_bytes: int = 0  # the most that one op needed
     peak_at: str = ""

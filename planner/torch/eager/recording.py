@@ -47,7 +47,7 @@ class Recording:
         self._block_frame: Any = None
         self._highest_bytes = self._held_bytes = 0  # of this pass: with all that has been dropped, and without
         self._call_ops: list[OpCall] = []
-        self._first_nodes: list[int] = []  # by note: the number that autograd would give next, as the pass began
+        self._first_node = compat.next_sequence_nr()
         self._held_by_pass: list[int] = []
         self._call_start_bytes = self._call_peak_bytes = 0
 
@@ -73,7 +73,7 @@ class Recording:
         self.note = note = PassNote(key, given, unseen=self._unseen_level(), eager_start=self.eager_level())
         note.own_start = note.eager_start.plus((0, -self.unmade_bytes()))
         self.notes.append(note)
-        self._first_nodes.append(compat.next_sequence_nr())
+        note.nodes_before = compat.next_sequence_nr() - self._first_node
         self._own, self._eager_levels, self._highest_bytes, self._held_bytes = own, [], 0, 0
         self.start_over()
         return note
@@ -125,7 +125,7 @@ class Recording:
         """These bytes were there, uncounted, in each pass that began after this node. Gives the most that one held."""
         most_bytes, more = 0, (0, size)
         for number, note in enumerate(self.notes):
-            if self._first_nodes[number] > node and note.key.phase != AFTER and note is not self.note:
+            if self._first_node + note.nodes_before > node and note.key.phase != AFTER and note is not self.note:
                 note.unseen, note.floor_start = note.unseen.plus(more), note.floor_start.plus(more)
                 note.eager_start, note.own_start = note.eager_start.plus(more), note.own_start.plus(more)
                 note.eager_peak = note.eager_peak.above(Level(*more))
@@ -193,4 +193,7 @@ class Recording:
     def after_call(self, tape: Tape) -> None:
         need_bytes = self._call_peak_bytes - self._call_start_bytes
         self.room.costs.learn(Flow(*tape.flows[-1]), tape.sizes, tuple(self._call_ops), need_bytes)
+        self.after_unmeasured_call()
+
+    def after_unmeasured_call(self) -> None:
         self._call_paths.append(self.path)

@@ -13,6 +13,7 @@ from .. import compat
 from ..global_settings import GlobalSettings
 from .op_info import tensors_in
 from .structure import Program
+from .wrapped import local
 
 
 class Operand:
@@ -93,7 +94,7 @@ def replay(program: Program, calls: Sequence[Call], values: dict[int, torch.Tens
                     result = function(*args, **(kwargs or {}))
             results = (result,) if type(result) is torch.Tensor else tensors_in([result])
             for value, place in made:
-                tensor = results[place] if place >= 0 else saved[~place]
+                tensor = results[place] if place >= 0 else local(saved[~place])
                 values[value] = tensor.detach() if tensor.requires_grad else tensor
             for before, after in written:
                 values[after] = given[before]

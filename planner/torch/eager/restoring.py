@@ -45,6 +45,8 @@ class Unpacker:
         tape, tensor = handle.tape, handle.tensor
         if tape is not None and (tensor is None or tape.run != self.room.run or handle.is_lent):
             tensor = self._fetch(handle, tape)
+        if handle.rewrap is not None:
+            return handle.rewrap(tensor, handle.version)
         if tensor._version != handle.version:  # type: ignore[union-attr]
             compat.unchanged((tensor, handle.version))
         if handle.is_frozen and torch.is_grad_enabled() and tensor.requires_grad:  # type: ignore[union-attr]

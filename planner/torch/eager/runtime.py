@@ -37,6 +37,7 @@ from .step import Step
 from .switches import Switches
 from .tracker import FIXED, Tracker
 from .update import Update
+from .wrapped import Shards
 
 _LOG = logging.getLogger("recompute")
 _SPARE = 0.002  # of the limit, for what a CPU hides from us, such as labels that only the loss sees
@@ -44,8 +45,8 @@ _SPARE = 0.002  # of the limit, for what a CPU hides from us, such as labels tha
 _COLLECTIVES_IN_FLIGHT, _MOST_SPARE = 4, 0.05
 _MOST_KINDS, _TIMES_KEPT = 64, 100
 _NEVER_CALLED = (
-    "the model is being trained, but neither it nor any module of it has been called, so the budget is not enforced. "
-    "Call model(...), and not model.forward(...)."
+    "the model is being trained, but neither it nor any module of it has been called for that, so the budget is not "
+    "enforced. Call model(...), and not model.forward(...)."
 )
 _RUNTIMES: weakref.WeakSet[Runtime] = weakref.WeakSet()
 
@@ -92,6 +93,7 @@ class Runtime:
         self.paths: list[str] = []
         self.block_paths: set[str] = set()
         self.has_units = False
+        self.card: torch.device | None = None  # if the model lies on several
         self.switches = Switches()
         self.before_step: Callable[[], None] = lambda: None
         self.before_backward: Callable[[], None] = lambda: None
@@ -108,6 +110,7 @@ class Runtime:
         self.update = Update(self.state)
         self._unjudged: tuple[History, Record] | None = None
         self._collective_bytes = 0
+        self._has_seen_training = False
 
         self.budget_bytes = self.request.budget_bytes
         self.eager_peak_bytes = self.highest_peak_bytes = self.peak_bytes = 0
@@ -122,7 +125,7 @@ class Runtime:
 
     def refuse_if_weights_are_too_large(self) -> None:
         tracker = Tracker(resident.device_of(self.state.weights))
-        tracker.find_all([*self.state.weights, *self.state.buffers])
+        tracker.find_all(self.state.weights_and_buffers())
         if self.budget_bytes is not None and tracker.live_bytes + self.request.reserve_bytes > self.budget_bytes:
             raise weights_refusal(self.budget_bytes, tracker.live_bytes, bool(self.request.reserve_bytes))
 
@@ -140,7 +143,9 @@ class Runtime:
             self.thread, self.compiler = threading.get_ident(), compiler
             if compiler is not None:
                 compat.set_compiler(None)
-            if step.may_drop() and not self.state.is_partitioned:  # only a module's own call gathers its weights
+            if (
+                step.has_only_our_hooks() and not self.state.is_partitioned
+            ):  # only a module's own call gathers its weights
                 self.switches.give_way()
             return step.call_model(module, place(), call, args, kwargs)
         finally:
@@ -201,7 +206,7 @@ class Runtime:
         if self.shared is None or self.has_units or self.thread == threading.get_ident():
             return
         guards = self.shared.guards
-        if guards.has_anything_to_guard or (guards.has_cast and compat.is_any_autocast_enabled()):
+        if guards.has_anything_to_guard or (guards.stale_casts.has_cast and compat.is_any_autocast_enabled()):
             guards.before_outside_write(tensor, how, may_copy=is_likely)
 
     def before_swap(self, tensor: torch.Tensor, other: torch.Tensor) -> None:
@@ -285,6 +290,8 @@ class Runtime:
         room.stride = 1 if self.keeps_block_inputs else room.stride
         shared.guards.weights = self.state.weights
         shared.weight_shapes, shared.has_partitioned_weights = self.state.shapes, self.state.is_partitioned
+        # FSDP's weights are DTensors too, but plain tensors in forward unless their mesh has another axis.
+        shared.shards = Shards() if self.state.mesh_axes > self.has_units else None
         shared.guards.vectors = Vectors((), room.tracker.device) if self.has_units else self.state.vectors
         shared.guards.begin_step(
             aim_bytes or outlook.start_bytes, () if mode is Mode.EAGER or self.has_units else self.state.storages
@@ -310,10 +317,11 @@ class Runtime:
     def _shared_for(self, tensors: list[torch.Tensor]) -> Shared:
         """A trainer may move the model after `apply`."""
         if self.shared is None or (self.state.is_stale and self._given_device is None):
-            where = resident.device_of(self.state.weights, tensors)
+            where = self.card or resident.device_of(self.state.weights, tensors)
             if self.shared is None or where != self.shared.device.torch_device:
                 device = self._given_device or devices.device_for(where)
                 self.shared, self.state.is_stale = Shared(device, self.patterns, self.switches), True
+                self.shared.guards.refills.resident = self.state.weights_and_buffers
                 self.histories.clear()
                 self.budget_bytes = self.request.budget_bytes
         return self.shared
@@ -366,6 +374,7 @@ class Runtime:
             place, advice = place_of(Pass(note.key, note, 1.0), ""), "Use a smaller batch or shorter sequences."
             gradient_bytes = min(gradient_bytes, max(0, max(note.lowest, key=sum).fixed - record.state_bytes))
             advice += "" if self.options.split else " With split=True, wide layers and the loss can run in chunks."
+        place += "" if self.card is None else f" on {self.card}"
         held = {
             "weights and optimizer state": state_bytes,
             "the reserve": self.request.reserve_bytes,
@@ -386,6 +395,7 @@ class Runtime:
             meter.note_peak(step.counting.peak_bytes - step.dropped_bytes, "")
         peak_bytes, is_measured = meter.peak()
         if step.with_grad:
+            self._has_seen_training = True
             self.peak_bytes, self.is_peak_measured, self._ended_s = peak_bytes, is_measured, time.perf_counter()
             if step.has_finished_backward and meter.recording is None:
                 self._note_eager_peak(self._eager_peak_of(current) + self.set_aside_bytes)
@@ -436,7 +446,7 @@ class Runtime:
     def warn_once(self, topic: str, message: str) -> None:
         if topic not in self._warned:
             self._warned.add(topic)
-            warn(message)
+            warn(message if self.card is None else f"on {self.card}, {message}")
 
     def _note_whole(self, path: str, size: int) -> None:
         if self.open is not None and not self.open.step.has_finished_backward:
@@ -476,9 +486,9 @@ class Runtime:
     def after_update(self, optimizer: Any) -> None:
         if not self.state.trains(optimizer):
             return
+        if not self._has_seen_training and self.state.gradients():
+            self.warn_once("idle", _NEVER_CALLED)
         if self.shared is None:
-            if self.state.gradients():
-                self.warn_once("idle", _NEVER_CALLED)
             return
         is_recorded = self.open is not None and self.open.step.meter.mode is Mode.RECORDED
         if self.update.end(optimizer, self.shared, self._level, is_recorded) and not self.request.is_share:
@@ -548,7 +558,7 @@ class Runtime:
         self._collective_bytes = max(self._collective_bytes, step.watcher.collective_bytes)
         if not step.has_finished_backward:
             return record
-        if not self.steps_by_mode:
+        if self.paths and not self.steps_by_mode:
             self.patterns.check(self.paths, step.room.costs.types())
         state_bytes = self.state.count(step.room.tracker)
         self.update.announce(state_bytes, step.room.tracker.device)

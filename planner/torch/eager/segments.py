@@ -36,7 +36,8 @@ _WORTH_A_CUT = 6
 class Segments:
     def __init__(self, shared: Shared, meter: Meter) -> None:
         self.shared, self.room, self.meter = shared, shared.room, meter
-        self.taper = Taper(self.room.tracker, shared.device, self)
+        self.taper = Taper(self.room.tracker, shared.device, self, shared.guards.refills)
+        self.taper.shards = shared.shards
         self.taper.observer, self.taper.has_partitioned_weights = meter.recording, shared.has_partitioned_weights
         self.taping = TapingMode(self.taper)
         self.defer: Callable[[Any, str, Any, Any], torch.Tensor | None] = lambda *_: None
@@ -285,7 +286,7 @@ class Segments:
         self.shared.guards.before_write(cell)
 
     def note_stale_cast(self, cell: Cell) -> None:
-        self.shared.guards.note_stale_cast(cell)
+        self.shared.guards.stale_casts.note_write(cell)
 
     def may_rerun_by_name(self, name: str) -> bool:
         return self.room.patterns.mark_of_type(name) == RECOMPUTE

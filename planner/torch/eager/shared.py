@@ -14,6 +14,7 @@ from .restoring import Unpacker
 from .room import Room
 from .switches import Switches
 from .tracker import Tracker
+from .wrapped import Shards
 
 MOST_CALLS = 1024  # with no backward pass
 
@@ -24,6 +25,7 @@ class Shared:
         self.room = Room(Tracker(device.torch_device), Costs(device.rates()), patterns)
         self.unpacker, self.guards = Unpacker(self.room), Guards(self.room)
         self.switches, self.has_partitioned_weights = switches, False
+        self.shards: Shards | None = None
         self.op_calls: dict[Any, OpCall] = {}
         self.weight_shapes: frozenset[tuple[int, ...]] = frozenset()
         # The sequence numbers of the autograd nodes that each call of the model has made. Some are of earlier steps.

@@ -27,6 +27,7 @@ class State:
         self.optimizers: weakref.WeakKeyDictionary[Any, int] = weakref.WeakKeyDictionary()
         self.ddp: Any = lambda: None
         self.is_stale, self.is_partitioned = True, False
+        self.mesh_axes = 0  # the most that a weight has, as a DTensor
         # Weak references to those of the weights and buffers, each with the number of these that lie in it.
         self.storages: list[tuple[Any, int]] = []
         self.shapes: frozenset[tuple[int, ...]] = frozenset()  # of the weights, and of their transposes
@@ -39,8 +40,12 @@ class State:
         if self.weights and not all(isinstance(each, nn.Parameter) for each in weights):
             return  # `functional_call` has lent it others
         self.weights, self.is_partitioned = weights, any(map(is_partitioned, weights))
+        self.mesh_axes = max((each.device_mesh.ndim for each in weights if hasattr(each, "device_mesh")), default=0)
         self.buffers = list({id(each): each for model in models for each in model.buffers()}.values())
         self.is_stale = True
+
+    def weights_and_buffers(self) -> list[torch.Tensor]:
+        return [*self.weights, *self.buffers]
 
     def note_swap(self, contents: torch.Tensor, tracker: Tracker) -> None:
         """A weight is being given other `.data`."""

@@ -34,6 +34,7 @@ from .splitting.counts import FEWEST_ROWS, Gauge
 from .splitting.deferred import whole
 from .splitting.sites import SplitRules, Splitter
 from .tape import Handle, Tape
+from .taper import Taper
 from .watcher import Watcher
 
 _NOTHING = nullcontext()
@@ -181,6 +182,19 @@ class Step:
         self._returned((), first_node)
 
     @contextmanager
+    def on_other_card(self) -> Iterator[None]:
+        """For a block that another runtime plans."""
+        taper, outer = self.taper, self.taper.inside
+        try:
+            self.segments.pause()
+            taper.inside = _on_other_card
+            with compat.suspended(self.segments.taping):
+                yield
+        finally:
+            taper.inside = outer
+            self.segments.resume()
+
+    @contextmanager
     def aside(self) -> Iterator[Gauge]:
         """For a trial on a few rows, which is neither on the tape nor in the record."""
         tracker, watcher, peak = self.room.tracker, self.watcher, [0]
@@ -211,15 +225,15 @@ class Step:
         return compat.next_sequence_nr()
 
     @compat.untraced
-    def may_drop(self) -> bool:
-        """Under someone else's hooks, such as a checkpoint around the model, what is saved is their affair."""
-        present = compat.saved_tensor_hooks()
-        is_ours = present is None or isinstance(getattr(present[0], "__self__", None), Counting)
-        return is_ours and compat.may_hook_saved_tensors()
+    def has_only_our_hooks(self) -> bool:
+        return _other_hooks() is None and compat.may_hook_saved_tensors()
 
     @compat.untraced
     def _hooks(self) -> Any:
-        self.taper.begin_call_of_model(self.may_drop(), self.room.small_bytes)
+        """Inside a checkpoint around the model, what is saved is that checkpoint's affair."""
+        others = _other_hooks()
+        may_hook = compat.may_hook_saved_tensors() and not (others and compat.is_checkpoint_hook(others[0]))
+        self.taper.begin_call_of_model(may_hook, others, self.room.small_bytes)
         return saved_tensors_hooks(self.taper.pack, self.shared.unpacker) if self.taper.has_hooks else _NOTHING
 
     @compat.untraced
@@ -233,8 +247,8 @@ class Step:
             self.segments.calls[place.path] += 1
             return True
         self.meter.surprise()
-        self.shared.guards.before_first_tape()
-        self.meter.known_hidden_bytes += counting.held_bytes(counting.record.exact_note_for(key))
+        self.shared.guards.stale_casts.before_first_tape(self.shared.guards.weights)
+        counting.show_saved()
         return False
 
     @compat.untraced
@@ -254,7 +268,7 @@ class Step:
                 self._result_sizes = given_bytes(outputs)[1], self._given_bytes
             self.shared.guards.after_call()
             if self.meter.mode is Mode.EAGER:
-                self.shared.guards.after_eager_call()
+                self.shared.guards.stale_casts.after_eager_call(self.shared.guards.weights)
             else:
                 current = self.meter.begin(self.segments.key_for_after(), self._result_sizes)
                 if current.note is None or self.meter.recording is not None:
@@ -350,7 +364,7 @@ class Step:
         if meter.mode is Mode.CAREFUL:
             return not device.is_capturing()
         if meter.mode is not Mode.PLANNED or device.has_allocator:
-            return False
+            return meter.is_watched
         return self.segments.has_new_calls or self._has_other_loss(meter.passes[-1].key, outer_count)
 
     @contextmanager
@@ -387,6 +401,10 @@ class Step:
         self.loss_types.update(type(node).__name__ for node in outer_nodes)
         if self.counting is not None and meter.mode is Mode.EAGER:
             if self.counting.fits(key, self._result_sizes) and not self._has_other_loss(key, len(outer_nodes)):
+                if not self.shared.device.has_allocator and self.counting.may_hold_more(key):
+                    self.counting.show_saved()
+                    self._find_saved_by(outer_nodes, key)
+                    meter.is_watched = True
                 return
             meter.surprise()
             self.counting.show_saved()
@@ -417,6 +435,18 @@ def _needs_no_gradient(module: Any, args: Any, kwargs: Any) -> bool:
     if module.training or not torch.is_grad_enabled():
         return not module.training
     return not any(tensor.requires_grad for tensor in (*arguments_of(args, kwargs), *module.parameters()))
+
+
+def _other_hooks() -> Any:
+    present = compat.saved_tensor_hooks()
+    owner = present and getattr(present[0], "__self__", None)
+    if isinstance(owner, Taper) and owner.inside is _on_other_card:
+        return owner.other_hooks
+    return None if isinstance(owner, Counting) else present
+
+
+def _on_other_card(*_: Any) -> None:
+    """As `Taper.inside`, it keeps calls off the tape."""
 
 
 @compat.untraced

@@ -7,7 +7,7 @@ from .tracker cimport Cell, Tracker
 @cython.final
 @cython.no_gc
 cdef class Handle:
-    cdef public object tensor, layout
+    cdef public object tensor, layout, rewrap
     cdef public Tape tape
     cdef public long long value, version, given_id
     cdef public bint is_lent, is_result, is_view_of_weight, is_frozen
@@ -23,7 +23,7 @@ cdef class Tape:
     cdef public object segment, template, key, path, stream, reference, measures, rungs, share_bytes, backup
     cdef public long long rank, unit, run, made_bytes, largest_bytes, root_bytes, weight_bytes, untaped_bytes, dropped_bytes
     cdef public list calls, flows, packs, every, sizes, free, trained, outsiders, dropped
-    cdef public dict draws, held, versions, saved, origins, suspects, dropped_roots, takers
+    cdef public dict draws, held, versions, saved, origins, suspects, tokens, dropped_roots, takers
     cdef object __weakref__
     cpdef hold(self, value, tensor)
     @cython.locals(handles=list)

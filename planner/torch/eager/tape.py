@@ -43,6 +43,7 @@ class Handle:
         self.is_lent = False  # its tensor was made again for one backward pass of several, and goes once it is read
         self.is_result = False  # of its tape, and so an input of a later one
         self.is_view_of_weight = False  # which is its tensor
+        self.rewrap: Any = None  # makes what autograd saved from its tensor and its version, if those differ
         self.is_frozen = type(tensor) is Parameter and not tensor.requires_grad
 
     def follow(self, weight: torch.Tensor) -> None:
@@ -81,6 +82,7 @@ class Tape:
         self.outsiders: list[int] = []  # other roots that no tape made, such as buffers and inputs
         self.origins: dict[int, tuple[weakref.ref[Tape], int]] = {}  # of the roots that an earlier tape made
         self.suspects: dict[int, Suspect] = {}
+        self.tokens: dict[int, list[tuple[torch.Tensor, int]]] = {}  # of the DTensors over a value, with their versions
         self.backup: Backup | None = None  # from the end of its call of the model
 
         self.rungs: list[Rung] | None = None  # those still to take, the next one last
@@ -98,6 +100,8 @@ class Tape:
 
     def hold(self, value: int, tensor: torch.Tensor) -> None:
         self.held[value], self.versions[value] = tensor, tensor._version
+        if self.tokens:
+            self.tokens.pop(value, None)
 
     def is_root(self, value: int) -> bool:
         if self.segment is not None:
@@ -187,9 +191,12 @@ class Tape:
 
     def is_stale(self, value: int) -> bool:
         tensor = self.held[value]
-        if tensor._version != self.versions[value]:
+        if tensor._version != self.versions[value] or (self.tokens and self.has_written_token(value)):
             return True
         return value in self.suspects and self.suspects[value].has_changed()
+
+    def has_written_token(self, value: int) -> bool:
+        return any(token._version != version for token, version in self.tokens.get(value, ()))
 
     def forget_stale(self) -> None:
         """Before anything is dropped, so that nothing will depend on them."""

@@ -15,11 +15,12 @@ cdef class Taper:
     cdef public Tracker tracker
     cdef public Tape tape
     cdef public object device, listener, observer, mark, spares, inside, function, applying, deferred_widths
+    cdef public object refills, shards, other_hooks
     cdef public bint has_hooks, is_taping, tapes_without_grad, is_in_block, is_self_contained, may_draw, may_defer, is_cut_due
     cdef public bint has_partitioned_weights
     cdef public long long alarm_bytes, alarm_size, alarm_calls, small_bytes, packed_bytes, packed_weight_bytes
     cdef public list packs
-    cdef dict _draws, _switches, _ambients
+    cdef dict _refilled, _draws, _switches, _ambients
     cdef object _ambient, _general, __weakref__
 
     @cython.locals(inputs=list)
@@ -35,6 +36,8 @@ cdef class Taper:
     cdef _hold_root(self, Tape tape, Cell cell, tensor, value)
     @cython.locals(tape=Tape, made=tuple, place=cython.Py_ssize_t, handle=Handle)
     cdef _note(self, function, traits, args, kwargs, list inputs, result, draws, tuple written, saved)
+    @cython.locals(cell=Cell)
+    cdef _read_refilled(self, Tape tape, Cell cell, refill)
     cdef _present_ambient(self, traits)
     @cython.locals(cell=Cell)
     cdef _made(self, Tape tape, tensor, bint is_blank)

@@ -22,10 +22,12 @@ from torch.nn import Parameter
 from .. import compat
 from .device import RuntimeDevice
 from .op_info import has_storage, is_partitioned, is_plain, tensors_in
+from .refills import Refill, Refills, refilled
 from .replay import Ambient, GeneratorState, Operand, copy_of
 from .tape import Handle, Tape
 from .tracker import FIXED, Cell, Tracker
 from .traits import TRAITS, Traits, draws_in_cudnn, first_argument
+from .wrapped import MOVED, Placement, Shards, local, on_local_tensors, through_hooks
 
 _reference, _is_any_autocast_enabled = weakref.ref, compat.is_any_autocast_enabled
 _dispatch_mode_count, _uses_onednn = compat.dispatch_mode_count, compat.uses_onednn
@@ -66,6 +68,8 @@ class Observer(Protocol):
 
     def after_call(self, tape: Tape) -> None: ...
 
+    def after_unmeasured_call(self) -> None: ...
+
 
 class Untapeable(Exception):
     pass
@@ -84,8 +88,11 @@ class Draft:
 
 
 class Taper:
-    def __init__(self, tracker: Tracker, device: RuntimeDevice, listener: Listener) -> None:
+    def __init__(self, tracker: Tracker, device: RuntimeDevice, listener: Listener, refills: Refills) -> None:
         self.tracker, self.device, self.listener = tracker, device, listener
+        self.refills, self._refilled = refills, refills.by_buffer
+        self.shards: Shards | None = None
+        self.other_hooks: Any = None  # for saved tensors, which were on when the model was called
         self.observer: Observer | None = None
         self.tape: Tape | None = None
         self.has_hooks = False  # whether `pack` is what autograd calls
@@ -114,11 +121,12 @@ class Taper:
         self._ambient: Ambient | None = None
         self._general: Any = None  # the settings that any call may depend on
 
-    def begin_call_of_model(self, has_hooks: bool, small_bytes: int) -> None:
+    def begin_call_of_model(self, has_hooks: bool, other_hooks: Any, small_bytes: int) -> None:
         """Any global setting may have changed since the last."""
         self._switches, self._ambients, self._ambient = {}, {}, None
         self.packs, self.inside, self.mark = [], None, None
-        self.has_hooks, self.small_bytes = has_hooks, small_bytes
+        self.has_hooks, self.other_hooks, self.small_bytes = has_hooks, other_hooks, small_bytes
+        self.refills.clear()
 
     def open(self, tape: Tape, spares: Collection[int], is_in_block: bool) -> None:
         self.tape, self.spares, self.is_taping, self.is_cut_due = tape, spares, self.has_hooks, False
@@ -143,6 +151,8 @@ class Taper:
         ):
             return self._run_with_care(function, traits, args, kwargs or {})
         self.before_call(traits, args)
+        if self.shards is not None and self.shards.operands(args, kwargs):
+            return self._run_on_shards(self.shards, function, traits, args, kwargs or {})
         if self.may_defer and traits.is_product and self._may_be_wide(traits, args):
             deferred = self.listener.defer(function, traits.name, args, kwargs or {})
             if deferred is not None:
@@ -162,6 +172,20 @@ class Taper:
                 self._note(function, traits, operands, named, inputs, result, draws, (), ())
                 return result
         self.count(result)
+        return result
+
+    def _run_on_shards(self, shards: Shards, function: Any, traits: Traits, args: Any, kwargs: dict[str, Any]) -> Any:
+        """DTensors draw from a generator of their own, so a call that may draw is left off the tape too."""
+        collectives, self.is_self_contained = shards.count_collectives(), False
+        result = function(*args, **kwargs)
+        draft, tape = None, self.tape
+        if shards.count_collectives() == collectives and not traits.may_draw and shards.is_alone(args, kwargs):
+            draft = self.draft(on_local_tensors(function), shards.taken_apart(args), shards.taken_apart(kwargs), False)
+        self.finish(draft, traits, [local(each) for each in tensors_in([result])])
+        for tensor in () if draft is None or tape is None else shards.operands((args, result), kwargs):
+            cell = self.tracker.get(local(tensor).untyped_storage())
+            if cell is not None and tape is not None and cell.tape is tape.reference:
+                tape.tokens.setdefault(cell.value, []).append((compat.version_token(tensor), tensor._version))
         return result
 
     def _is_taping_now(self) -> bool:
@@ -208,6 +232,8 @@ class Taper:
         for tensor in written:
             self.tracker.resized(tensor.untyped_storage())  # `out=` may have grown it
         self.finish(draft, traits, result)
+        if traits.name == "copy_" and len(args) > 1 and self.is_taping:
+            self.refills.note(args[0], args[1])
         return result
 
     def draft(
@@ -318,6 +344,8 @@ class Taper:
         if (type(tensor) is not Parameter and not is_plain(tensor)) or is_partitioned(tensor):
             raise Untapeable
         cell = self.tracker.find(storage)
+        if self._refilled and (refill := self.refills.of(cell, tensor)) is not None:
+            return self._read_refilled(tape, cell, refill)
         if cell.is_weight and cell.version != tensor._version and tensor.requires_grad and cell.uses():
             self.listener.note_stale_cast(cell)  # it has been written between two calls of one step
         if cell.has_stale_cast and _is_any_autocast_enabled():
@@ -340,11 +368,31 @@ class Taper:
         self._hold_root(tape, cell, tensor, len(tape.sizes) - 1)
         return len(tape.sizes) - 1
 
+    def _read_refilled(self, tape: Tape, cell: Cell, refill: Refill) -> int:
+        """The call that makes these contents goes on the tape just before the first that reads them."""
+        if refill.uses and refill.uses[-1][0] is tape.reference:
+            return refill.uses[-1][1] + 1
+        source, buffer = len(tape.sizes), refill.buffer
+        tape.sizes += [0, cell.nbytes]
+        self._hold_root(tape, refill.source_cell, refill.source, source)
+        tape.free += [source] * (source not in tape.free)
+        if refill.suspect is not None:
+            tape.suspects[source] = refill.suspect
+        refill.uses.append((tape.reference, source))
+        args = Operand(source, refill.source.dtype, False), buffer.shape, buffer.dtype, buffer.device
+        tape.calls.append((refilled, args, None, False, True, self.full_ambient(), None))
+        tape.flows.append((refilled, None, (source,), ((source + 1, 0),), ()))
+        cell.version, self.is_self_contained = refill.version, False
+        if self.observer is not None:
+            self.observer.after_unmeasured_call()
+        return source + 1
+
     def _hold_root(self, tape: Tape, cell: Cell, tensor: Tensor, value: int) -> None:
         version = tensor._version
         tape.held[value], tape.versions[value] = tensor if type(tensor) is Parameter else tensor.detach(), version
         is_shared, before = False, None if cell.tape is None else cell.tape()
-        if cell.version != version or cell.is_blank:
+        is_written = before is not None and bool(before.tokens) and before.has_written_token(cell.value)
+        if cell.version != version or cell.is_blank or is_written:
             cell.origin = None
         elif before is not None and before.segment is not None and cell.value in before.segment.structure.makers:
             cell.origin = cell.tape, cell.value
@@ -484,11 +532,20 @@ class Taper:
     # Saved tensors
 
     def pack(self, tensor: Tensor) -> Handle:
+        rewrap = None
+        if self.other_hooks is not None:
+            tensor, rewrap = through_hooks(self.other_hooks, tensor)
+        elif self.shards is not None and type(tensor) is self.shards.kind and type(local(tensor)) is Tensor:
+            tensor, rewrap = self.shards.unwrap(tensor)
         # Detached, or a saved result would keep its own graph alive. A weight is no result of any op.
         comes_and_goes = self.has_partitioned_weights and is_partitioned(tensor)
         is_weight = type(tensor) is Parameter or type(tensor._base) is Parameter or comes_and_goes
         handle = Handle(tensor if is_weight else tensor.detach(), tensor._version, id(tensor))
-        if comes_and_goes and tensor._base is not None:
+        handle.rewrap = rewrap
+        if tensor is MOVED:  # to hold this tape's sources would undo what the hook has saved
+            self.pin_tape()
+            return handle
+        if comes_and_goes and tensor._base is not None and rewrap is None:
             handle.follow(tensor._base)
         if self.tape is not None:
             self.packs.append(handle)
@@ -512,7 +569,7 @@ class Taper:
             cell = self.tracker.get(storage)
             self.packed_bytes += size
             tape.packs.append((None, size, None))
-            if (cell is not None and cell.is_weight) or type(tensor) is Parameter:
+            if (cell is not None and (cell.is_weight or cell in self._refilled)) or type(tensor) is Parameter:
                 self.packed_weight_bytes += size
                 continue
             handle.tape, reference = tape, _reference(handle)
@@ -659,7 +716,7 @@ _OVERRIDES = _Overrides()
 def _is_immutable(item: Any) -> bool:
     if type(item) is slice:
         return {type(item.start), type(item.stop), type(item.step)} <= _IMMUTABLE
-    return isinstance(item, np.number | np.bool_ | Enum | int | float | str | Kept)
+    return isinstance(item, np.number | np.bool_ | Enum | int | float | str | Kept | Placement)
 
 
 @dataclass(frozen=True)

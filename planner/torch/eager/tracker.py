@@ -117,6 +117,11 @@ class Tracker:
         cell.ledger, cell.group = self.unseen if group & 2 else self.seen, group
         cell.ledger.add(cell.nbytes, group)
 
+    def leave_out_if_lent(self, storage: torch.UntypedStorage) -> None:
+        """Memory that turns up in a step from NumPy or a file is not the allocator's, and no plan could free it."""
+        if not storage.resizable() and self.get(storage) is None:
+            setattr(storage, self.name, Cell(storage, self.seen, 0, 0))
+
     def resized(self, storage: torch.UntypedStorage) -> None:
         cell = self.get(storage)
         if cell is not None and storage.device == self.device:

@@ -19,6 +19,7 @@ from .tracker import FIXED, UNSEEN, Cell, Tracker
 
 _MOST_SIGNATURES = 50_000
 _ADD, _ADD_IN_PLACE = torch.ops.aten.add.Tensor, torch.ops.aten.add_.Tensor
+_LIFT = torch.ops.aten.lift_fresh.default
 
 
 class Watcher(compat.DispatchMode):
@@ -52,8 +53,12 @@ class Watcher(compat.DispatchMode):
         if self._may_accumulate and op is _ADD and not kwargs and self._may_accumulate(args[0], args[1]):
             op, info = _ADD_IN_PLACE, OP_INFO[_ADD_IN_PLACE]
         tracker, given = self.tracker, tensors_in((*args, *kwargs.values()))
+        if given and "device" not in kwargs and self._is_on_other_card(given[0]):
+            return info.kernel(*args, **kwargs)
         # What was there before the step is in the hidden bytes already: any storage on a card, and DDP's buckets.
         is_hidden = not self.device.has_allocator and tracker.hidden_bytes > 0 and compat.backward_id() != -1
+        if op is _LIFT and has_storage(given[0]):  # as `torch.from_numpy` calls it
+            tracker.leave_out_if_lent(given[0].untyped_storage())
         if not is_hidden:
             tracker.hidden_bytes -= self._meet(given) * self.device.has_allocator
         call = self._call_of(op, info, args, given)
@@ -78,6 +83,13 @@ class Watcher(compat.DispatchMode):
             self.collective_bytes = max([self.collective_bytes, *(operand.nbytes for operand in call.operands)])
         self.after_op(call)
         return made
+
+    def _is_on_other_card(self, tensor: torch.Tensor) -> bool:
+        own = self.tracker.device
+        if own.index is None or not has_storage(tensor):
+            return False
+        device = tensor.untyped_storage().device
+        return bool(device.type == own.type and device != own)
 
     def _meet(self, tensors: list[torch.Tensor]) -> int:
         """Gives the bytes of those that are new."""

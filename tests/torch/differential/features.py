@@ -93,6 +93,22 @@ LAYERS = {
         EFFECT,
         "self.slot = nn.Buffer(torch.zeros(D, D))\nself.host = numpy_copy(torch.randn(2, D, D) / 8)",
     ),
+    "streamed_both_ways": Feature(
+        """
+        for host in self.host:
+            def fetch(_=None, host=host):
+                self.staging[:] = host
+                self.slot.data.copy_(torch.from_numpy(self.staging if S.step == 3 else host))
+            fetch()
+            h = F.linear(x, self.slot)
+            if h.requires_grad:
+                h.register_hook(fetch)
+            x = x + h.tanh().sin()
+        """,
+        EFFECT,
+        "self.slot = nn.Parameter(torch.zeros(D, D), requires_grad=False)\n"
+        "self.staging, *self.host = numpy_copy(torch.randn(3, D, D) / 8)",
+    ),
     "on_the_stream": Feature("h = x * 1\n...\nx = h.sin() + x"),
     "layer_norm": Feature("h = self.norm(x)\n...\nx = h * 1", init="self.norm = nn.LayerNorm(D)", weight=2),
     "batch_norm": Feature("x = self.norm(x.mT).mT", EFFECT, "self.norm = nn.BatchNorm1d(D)", weight=2),
@@ -380,6 +396,9 @@ SETTINGS = {
     ),
     "no_onednn": within("torch.backends.mkldnn.flags(enabled=False, allow_tf32=None)"),
     "save_on_cpu": within("torch.autograd.graph.save_on_cpu()", Trait.HIDDEN),
+    "saved_in_place": within(
+        "torch.autograd.graph.saved_tensors_hooks(torch.Tensor.detach, lambda kept: kept)", Trait.HIDDEN
+    ),
     "saved_copies": within(
         "torch.autograd.graph.saved_tensors_hooks(lambda t: [t.detach().clone()], lambda p: p[0])", Trait.HIDDEN
     ),

@@ -35,6 +35,14 @@ RIGHT = {
         Program(**HEAD, forward=around("autocast", "one_call"), events=uses("biases_updated_fused")),
         SPLIT,
     ),
+    "a backward formula that writes over what it saved": (
+        Program(
+            blocks=((Use("attention", uses("function_writes_in_backward")),),) * 3,
+            structure="functional",
+            backward=uses("backward_retained"),
+        ),
+        EXACT,
+    ),
     "a large buffer": (Program(blocks=(uses("streamed_weights", "mlp"),) * 2, events=uses("buffers_written")), EXACT),
     "other data for a shared tensor": (
         Program(blocks=((Use("wide_mlp", uses("write_dlpack", "assign_data_later")),),)),
@@ -80,6 +88,23 @@ TIGHT = {
     "a call that passes us by": (
         Program(blocks=(), structure="functional", forward=uses("forward_called_directly")),
         0.7,
+    ),
+    "a call that passes us by, beside one without gradients": (
+        Program(
+            blocks=(),
+            structure="functional",
+            forward=uses("forward_called_directly"),
+            events=uses("inference_before_backward"),
+        ),
+        0.7,
+    ),
+    "more ops in a checkpoint of a step that was to fit": (
+        Program(blocks=((Use("checkpoint", uses("mlp", when=">= 3")),),)),
+        0.55,
+    ),
+    "logits that a hook scales": (
+        Program(blocks=(), classes=1088, loss=uses("binary"), events=uses("forward_hooks_write")),
+        0.95,
     ),
 }
 

@@ -49,11 +49,11 @@ def fsdp2_offloaded(model):
     return with_sgd(model, model)
 
 
-def tensor_parallel(model):
+def tensor_parallel(model, gives_plain_tensors=True):
     from torch.distributed.tensor import init_device_mesh, parallel
 
     for layer in model.layers:
-        styles = {"1": parallel.ColwiseParallel(), "3": parallel.RowwiseParallel()}
+        styles = {"1": parallel.ColwiseParallel(use_local_output=gives_plain_tensors), "3": parallel.RowwiseParallel()}
         parallel.parallelize_module(layer, init_device_mesh("cpu", (2,)), styles)
     return with_sgd(model, model)
 
@@ -78,6 +78,7 @@ ENGINES = {
     "fsdp1": fsdp1,
     "fsdp2-offloaded": fsdp2_offloaded,
     "tensor-parallel": tensor_parallel,
+    "tensor-parallel-dtensors": lambda model: tensor_parallel(model, gives_plain_tensors=False),
     "zero2": lambda model: zero(model, 2),
     "zero3": lambda model: zero(model, 3),
 }

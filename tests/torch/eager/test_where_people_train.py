@@ -98,6 +98,91 @@ def test_lightning_logs_and_trains():
     assert planner.torch.report(ours).recomputed
 
 
+def test_lightnings_batch_size_finder_stops_at_the_budget(tmp_path):
+    lightning = pytest.importorskip("lightning")
+
+    class Task(lightning.LightningModule):
+        def __init__(self):
+            super().__init__()
+            self.net, self.batch_size = Stack(), 1
+
+        def training_step(self, x):
+            return self.net(x).square().mean()
+
+        def train_dataloader(self):
+            return torch.utils.data.DataLoader([X[:256]] * 1024, self.batch_size)
+
+        def configure_optimizers(self):
+            return torch.optim.SGD(self.parameters(), 0.01)
+
+    task, quiet = planner.torch.apply(Task(), "4MiB"), {"logger": False, "enable_progress_bar": False}
+    trainer = lightning.Trainer(accelerator="cpu", max_steps=3, default_root_dir=tmp_path, **quiet)
+    with pytest.warns(planner.torch.BudgetWarning):
+        found = lightning.pytorch.tuner.Tuner(trainer).scale_batch_size(task, max_trials=7)
+    assert 4 <= found < 16
+    trainer.fit(task)
+    assert planner.torch.report(task).peak_bytes <= 4 * 2**20
+
+
+def left_in_place(tensor):
+    return "kept", tensor.detach()
+
+
+@pytest.mark.parametrize("hooks", ["save_on_cpu", "own"])
+def test_hooks_that_leave_saved_tensors_in_place_do_not_stop_the_plan(hooks):
+    def hooked_step(model, _):
+        own = torch.autograd.graph.saved_tensors_hooks(left_in_place, lambda packed: packed[1].half().float())
+        with own if hooks == "own" else torch.autograd.graph.save_on_cpu():
+            loss = model(X).square().mean()
+        return backward(loss)
+
+    assert planner.torch.report(assert_fits_the_same(Stack(), hooked_step, 0.5).model).recomputed
+
+
+def test_hooks_that_move_saved_tensors_away_keep_their_own_peak():
+    def hooked_step(model, _):
+        with torch.autograd.graph.saved_tensors_hooks(lambda tensor: tensor.detach().numpy().copy(), torch.tensor):
+            loss = model(X).square().mean()
+        return backward(loss)
+
+    ours = assert_fits_the_same(Stack(), hooked_step, 1.1, given_bytes=X.nbytes)
+    assert not planner.torch.report(ours.model).recomputed
+
+
+class Streamed(torch.nn.Module):
+    """NumPy's memory stands for the host's."""
+
+    def __init__(self, slot, staging):
+        super().__init__()
+        self.slot, self.staging, self.own = slot, staging, (torch.randn(slot.shape) / 16).numpy().copy()
+        self.scale = torch.nn.Parameter(torch.ones(()))
+
+    def fetch(self, *_):
+        if self.staging is not None:
+            self.staging[:] = self.own
+        self.slot.data.copy_(torch.from_numpy(self.own if self.staging is None else self.staging))
+
+    def forward(self, x):
+        self.fetch()
+        y = torch.nn.functional.linear(self.scale * x, self.slot)
+        y.register_hook(self.fetch)
+        return y.tanh().sin().cos()
+
+
+@pytest.mark.parametrize("is_staged", [False, True])
+def test_weights_that_are_streamed_through_one_buffer_are_not_piled_up(is_staged):
+    slot, x = (
+        torch.nn.Parameter(torch.zeros(256, 256), requires_grad=False),
+        torch.randn(256 * (1 + 3 * is_staged), 256),
+    )
+    staging = slot.numpy().copy() if is_staged else None
+    model = Stack(12, lambda: Streamed(slot, staging))
+    ours = assert_fits_the_same(
+        model, lambda model, _: backward(model(x).square().mean()), 0.55 if is_staged else 0.4, given_bytes=x.nbytes
+    )
+    assert planner.torch.report(ours.model).recomputed
+
+
 @pytest.mark.parametrize("is_reentrant", [False, True])
 def test_a_librarys_checkpointing_gives_way_until_the_budget_is_removed(is_reentrant):
     pytest.importorskip("transformers")
@@ -165,15 +250,20 @@ def test_compiled_blocks_are_run_again_whole():
     assert planner.torch.report(ours.model).recomputed.keys() >= {"layers.*"}
 
 
-def test_a_model_that_is_compiled_whole_keeps_its_budget_with_its_blocks_compiled():
+@pytest.mark.parametrize("is_in_place", [False, True])
+def test_a_model_that_is_compiled_whole_keeps_its_budget_with_its_blocks_compiled(is_in_place):
     graphs = []
+    torch.compiler.reset()
 
     def noting(graph, inputs):
         graphs.append([node.target for node in graph.graph.nodes])
         return torch._dynamo.lookup_backend("aot_eager")(graph, inputs)
 
-    def compiled_step(model, _):
-        return step(torch.compile(model, backend=noting))
+    def compiled_step(model, number):
+        if is_in_place and not number:
+            planner.torch.remove(model).compile(backend=noting)
+            planner.torch.apply(model, budget, split=False)
+        return step(model if is_in_place else torch.compile(model, backend=noting))
 
     model = Stack(block=Block)
     expected = train(model, step)

@@ -153,6 +153,7 @@ def _tensor_for(pending: Pending) -> torch.Tensor:
 def _changed_in_place(tensor: Deferred, pending: Pending) -> Deferred:
     tensor.pending.tensor, tensor.pending = lambda: None, pending
     pending.sites[0].evaluator.note(pending)
+    pending.sites[0].is_written = True
     if tensor.own_node is not None:
         tensor.own_node.pending = pending
     return tensor

@@ -70,6 +70,7 @@ class Site:
     with_grad: bool
     count: int | None = None  # of chunks, once that has been chosen
     tied_bytes: int = 0
+    is_written: bool = False  # in place. Eager's backward then copies its gradient, and ours does not.
     lost: str | None = None  # what has happened to its operands, if it can no longer be made
     suspects: dict[int, Suspect] = field(default_factory=dict)  # by the ids of their storages
 

@@ -96,7 +96,7 @@ class Splitter:
     @property
     def checks_versions(self) -> bool:
         """Whether eager would refuse a write to what it has saved. Under someone else's hooks it does not."""
-        return self.host.taper.has_hooks
+        return self.host.taper.has_hooks and self.host.taper.other_hooks is None
 
     def note(self, pending: Pending) -> None:
         self.guards.pendings.add(pending)
@@ -133,12 +133,12 @@ class Splitter:
             return None
         host, rows = self.host, prod(x.shape[:-1])
         key = host.segments.key.path, host.segments.key.call, (width, self._number(width))
-        if not self._is_worth_deferring(key, rows * width * max(4, x.itemsize), weight) or rows < counts.FEWEST_ROWS:
-            return None
         hooks = compat.saved_tensor_hooks()
         if not is_plain(x) or x.device != host.room.tracker.device or (hooks and compat.is_checkpoint_hook(hooks[0])):
             return None
-        if is_partitioned(weight) or self.guards.has_stale_casts:
+        if is_partitioned(weight) or self.guards.stale_casts.cells or rows < counts.FEWEST_ROWS:
+            return None
+        if not self._is_worth_deferring(key, rows * width * max(4, x.itemsize), weight):
             return None
         site = Site(self, key, host.segments.path, x.device, width, host.segments.unit, torch.is_grad_enabled())
         self.log.widths.add(width)
@@ -296,7 +296,8 @@ class Splitter:
         if not pending.is_made and any(site.count != 1 for site in pending.sites):
             self.rules.on_whole(pending.sites[0].path, pending.nbytes)
         for site in pending.sites if host.depth else ():
-            if self.log.chunk_rows.get(site.key) == WHOLE and site.key[:2] == host.segments.key[1:3]:
+            is_as_eager = site.key[:2] == host.segments.key[1:3] and not site.is_written
+            if is_as_eager and self.log.chunk_rows.get(site.key) == WHOLE:
                 self.log.chunk_rows[site.key] = None  # later steps need not defer it, and their passes stay the same
         with host.resumed((pending.nbytes, pending.nbytes)), self._suspended():
             yield
@@ -344,7 +345,7 @@ class Splitter:
         with compat.overrides_off():
             for part in in_order([rows]):
                 if isinstance(part, Weight) and (weight := getattr(part.tensor, "weight", None)) is not None:
-                    self.guards.uncast[self.host.room.tracker.find(weight.untyped_storage())] = weight
+                    self.guards.stale_casts.uncached[self.host.room.tracker.find(weight.untyped_storage())] = weight
 
     # What eager would hold
 
