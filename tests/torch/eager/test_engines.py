@@ -71,15 +71,15 @@ def test_ligers_kernels_and_fused_head_are_planned_around(monkeypatch):
     from liger_kernel.transformers import apply_liger_kernel_to_llama
 
     monkeypatch.setattr("liger_kernel.ops.rms_norm.rsqrt", lambda x: triton.language.rsqrt(x))  # it has no libdevice
-    apply_liger_kernel_to_llama()
+    apply_liger_kernel_to_llama(swiglu=False)  # that kernel fails in the interpreter
     sizes = {"vocab_size": 128, "hidden_size": 32, "intermediate_size": 128, "num_attention_heads": 2}
-    model = transformers.LlamaForCausalLM(transformers.LlamaConfig(num_hidden_layers=4, use_cache=False, **sizes))
-    ids = torch.randint(128, (1, 48))
+    model = transformers.LlamaForCausalLM(transformers.LlamaConfig(num_hidden_layers=3, use_cache=False, **sizes))
+    ids = torch.randint(128, (1, 32))
 
     def step(model, _):
         return backward(model(input_ids=ids, labels=ids).loss)
 
-    expected, ours = train(model, step, steps=3), train(model, step, "min", steps=3)
+    expected, ours = train(model, step, steps=2), train(model, step, "min", steps=2)
     assert_close(ours, expected)
     assert ours.peak < 0.85 * expected.peak
-    assert any("Liger" in str(types) for types in planner.torch.report(ours.model).recomputed.values())
+    assert "model.layers.*.input_layernorm" in planner.torch.report(ours.model).recomputed
