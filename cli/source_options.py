@@ -19,6 +19,8 @@ _SIZE = click.IntRange(min=1)
 _OPTIONS: dict[tuple[str, ...], dict[str, Any]] = {
     ("--batch",): {"type": _SIZE, "metavar": "N", "help": "Import the model at this batch size."},
     ("--seq",): {"type": _SIZE, "metavar": "N", "help": "Import the model at this sequence length."},
+    ("--images",): {"type": click.IntRange(min=0), "metavar": "N", "help": "Images in each example, for estimate."},
+    ("--image-size",): {"type": _SIZE, "metavar": "N", "help": "The side of an image, in pixels."},
     ("--dtype",): {"metavar": "TYPE", "help": "A Hugging Face model's weight type. Default: its config's."},
     ("--autocast",): {"metavar": "TYPE", "help": "Import under torch.autocast: bfloat16 or float16."},
     ("--axis", "axes"): {"multiple": True, "metavar": "NAME=[INPUT:]N", "help": "Name an axis of a model's inputs."},
@@ -56,5 +58,5 @@ def load_graph(source: str) -> Graph:
 
 
 def _remember(context: click.Context, option: click.Parameter, value: Any) -> None:
-    if value:
+    if value or type(value) is int:
         context.meta.setdefault(_KEY, {})[option.name] = value

@@ -70,6 +70,7 @@ DEVICES = {
     for name, (half, tf32, single, memory, link, gib, level, *shares) in DATA_SHEETS.items()
 }
 DEFAULT_DEVICE = DEVICES["a100"]
+DEFAULT_CAPABILITY = 8.0  # that card's, for work that is for no one card
 
 _DECORATION = re.compile(
     r"nvidia|geforce|tesla|amd|instinct|rtx|sxm\d?( ac)?|oam|hbm\de?|blackwell|workstation|edition|generation|[\s_-]"

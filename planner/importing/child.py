@@ -5,6 +5,7 @@ from __future__ import annotations
 import gc
 import importlib
 import json
+import logging
 import os
 import subprocess
 import sys
@@ -55,6 +56,7 @@ def serve() -> None:
     if not is_script(arguments["source"]):
         # transformers fetches and runs code from the hub through this package, for some models without being asked.
         sys.modules["kernels"] = None  # type: ignore[assignment]
+        logging.getLogger("bitsandbytes.backends").setLevel(logging.ERROR)  # it would advise installing that package
     # Importing a framework and tracing a model make millions of objects that stay, so collections find little.
     gc.set_threshold(100_000, 20, 20)
     module, _, name = function.partition(":")

@@ -6,14 +6,18 @@ import os
 import re
 from typing import Any
 
-from ..formats.text import read_json
+from ..formats.text import read_json, source_name
 from ..support.errors import InputError, no_such_file
+from .configurations import check_sizes, library_of
 from .options import ImportOptions
 
 _SCRIPT = re.compile(r"(.+?\.py)(?::+([^/\\]*))?", re.IGNORECASE)
 _FOLDERS = re.compile(r"""(?<![^\s'"`(=])(?:/|[A-Za-z]:\\|\\)(?:[^\s'"`/\\]+[/\\])*(?=[^\s/\\])""")
 _HUB_NAME = re.compile(r"\w[\w.-]*(/\w[\w.-]*)?")
-_FILE_SUFFIX = re.compile(r"\.[a-z]{2,5}$", re.IGNORECASE)
+_ANY_SUFFIX = re.compile(r"\.[a-z]{2,5}$", re.IGNORECASE)
+_FILE_SUFFIX = re.compile(r"\.(json|gz|py|onnx|html|txt|ya?ml|pt|pth|pt2|ckpt|bin|gguf|safetensors)$", re.IGNORECASE)
+# In a model's folder or repository, the first of these that is there describes it.
+CONFIGURATION_FILES = ("config.json", "adapter_config.json", "unet/config.json", "transformer/config.json")
 
 
 def is_script(source: str) -> bool:
@@ -34,7 +38,8 @@ def file_of(source: str) -> str:
 
         return str(sample_path(source))
     if os.path.isdir(source):
-        return os.path.join(source, "config.json")
+        paths = [os.path.join(source, name) for name in CONFIGURATION_FILES]
+        return next(filter(os.path.exists, paths), paths[0])
     return split_script(source)[0] if is_script(source) else source
 
 
@@ -64,13 +69,18 @@ def without_folders(text: str, source: str) -> str:
 
 def read_source_json(path: str) -> Any:
     """Strict JSON, except that a Hugging Face configuration may hold Infinity, as some on the hub do."""
-    return read_json(path, may_hold_infinity=is_configuration)
+    content = read_json(path, may_hold_infinity=is_configuration)
+    if is_configuration(content):
+        check_sizes(content, source_name(path))  # at once, where its builder would first spend seconds on imports
+    return content
 
 
 def is_configuration(content: Any) -> bool:
-    return isinstance(content, dict) and "model_type" in content and "values" not in content
+    return isinstance(content, dict) and "values" not in content and library_of(content) is not None
 
 
 def _could_be_on_hub(source: str) -> bool:
+    """A name with an owner may end like a file, as openai/whisper-small.en does."""
     folder = os.path.dirname(source)
-    return bool(_HUB_NAME.fullmatch(source)) and not _FILE_SUFFIX.search(source) and not os.path.isdir(folder)
+    suffix = _FILE_SUFFIX if folder else _ANY_SUFFIX
+    return bool(_HUB_NAME.fullmatch(source)) and not suffix.search(source) and not os.path.isdir(folder)

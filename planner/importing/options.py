@@ -31,6 +31,8 @@ class ImportOptions:
     quantize: str | None = None
     master_weights: bool = False
     shard: int | None = None
+    images: int | None = None
+    image_size: int | None = None
 
     def __post_init__(self) -> None:
         if self.lora_targets and not self.lora:
@@ -58,10 +60,13 @@ class ImportOptions:
                 raise InputError(f"{source}: {flag} does not apply to {what}.{hint}")
 
 
-def _size(name: str, size: Any) -> Any:
-    if type(size) is not int or not 1 <= size < 2**31:
-        raise InputError(f"{name} must be a whole number from 1 to {2**31 - 1:,}, not {quote(size)}")
-    return size
+def _at_most(most: int, least: int = 1) -> Callable[[str, Any], Any]:
+    def check(name: str, size: Any) -> Any:
+        if type(size) is not int or not least <= size <= most:
+            raise InputError(f"{name} must be a whole number from {least} to {most:,}, not {quote(size)}")
+        return size
+
+    return check
 
 
 def _float_type(name: str, dtype: Any) -> Any:
@@ -91,7 +96,9 @@ def _scheme(name: str, scheme: Any) -> Any:
 
 
 _CHECKS: dict[str, Callable[[str, Any], Any]] = {
-    **dict.fromkeys(("batch", "seq", "lora", "shard"), _size),
+    **dict.fromkeys(("batch", "seq", "lora", "shard"), _at_most(2**31 - 1)),
+    "images": _at_most(1024, least=0),
+    "image_size": _at_most(16_384),
     **dict.fromkeys(("dtype", "autocast"), _float_type),
     "axes": _axes,
     "lora_targets": _names,

@@ -75,8 +75,8 @@ class Script:
 
 
 @contextmanager
-def failures_explained(source: str) -> Iterator[None]:
-    """Turn any exception into an InputError that names the user's line."""
+def failures_explained(source: str, lead: str = "") -> Iterator[None]:
+    """Turn any exception into an InputError that names the user's line. `lead` says what such a failure means."""
     try:
         yield
     except PlannerError:
@@ -87,7 +87,7 @@ def failures_explained(source: str) -> Iterator[None]:
     except Exception as error:
         if isinstance(error, ModuleNotFoundError) and error.name in _EXTRAS:
             require(error.name, _EXTRAS[error.name])
-        raise InputError(f"{source}: {_place_of(error)}{cause_of(error)}") from error
+        raise InputError(f"{source}: {lead}{_place_of(error)}{cause_of(error)}") from error
 
 
 def cause_of(error: BaseException) -> str:

@@ -11,6 +11,7 @@ from typing import Any
 
 import torch
 
+from ...cost.devices import DEFAULT_CAPABILITY
 from .. import compat
 from ..compat import DispatchKey
 
@@ -38,7 +39,7 @@ def _imported_attention(
     trained_mask = attn_mask is not None and attn_mask.requires_grad
     if dropout_p > 0 or trained_mask or query.is_meta or query.shape[-1] != value.shape[-1]:
         # A graph is for no one card, so it gets the kernels of the default card.
-        return cuda_attention(_AMPERE, set(), query, key, value, attn_mask, dropout_p, is_causal, **options)
+        return cuda_attention(DEFAULT_CAPABILITY, set(), query, key, value, attn_mask, dropout_p, is_causal, **options)
     return _by_device(query, key, value, attn_mask, dropout_p, is_causal, **options)
 
 

@@ -11,6 +11,7 @@ from typing import Any
 import torch
 
 from ...importing.options import SETUPS, ImportOptions
+from ...support.documents import Document
 from ...support.errors import InputError, quote, suggest
 from .. import compat
 
@@ -32,6 +33,10 @@ class Example:
     autocast: Any = None
     fill_inputs: Callable[[], None] = lambda: None  # with numbers, if they only stand for their shapes
     assumed: tuple[str, ...] = ()  # in building the model
+    adapter: Document | None = None  # the LoRA settings of a source that is an adapter
+    has_made_up_inputs: bool = False  # which follow from a configuration, and not from the user's own code
+    # The keyword arguments for other sizes, where cutting or repeating these would not give them.
+    kwargs_at: Callable[[Mapping[str, int]], dict[str, Any]] | None = None
 
     @staticmethod
     def from_result(result: Any, source: str) -> Example:
@@ -70,6 +75,17 @@ class Example:
         tensors = list(self.tensors().values())
         return {name: tensors[places[0][0]].shape[places[0][1]] for name, places in self.axes.items()}
 
+    @property
+    def failure_lead(self) -> str:
+        """What to say before the error of a model that does not run."""
+        if not self.has_made_up_inputs:
+            return ""
+        return (
+            f"{type(self.model).__name__} does not run on the inputs that were made for it ({', '.join(self.kwargs)}). "
+            "If it needs others, build the model and its inputs in a script, and give that as train.py:build. "
+            "The failure was: "
+        )
+
     def tensors(self) -> dict[str, Any]:
         """The input tensors by path: `x`, `batch.image`, `features.0`."""
         names = [p.name for p in _parameters(self.model) if p.kind in (p.POSITIONAL_ONLY, p.POSITIONAL_OR_KEYWORD)]
@@ -88,6 +104,10 @@ class Example:
 
     def resized(self, sizes: Mapping[str, int]) -> Example:
         """With new input tensors, cut or repeated along the named axes."""
+        if self.kwargs_at:
+            types = [tensor.dtype for tensor in self.tensors().values()]
+            remade = replace(self, kwargs=self.kwargs_at(self.sizes | dict(sizes)))
+            return remade.with_tensors(lambda position, tensor: tensor.to(types[position]))
 
         def resize(position: int, tensor: Any) -> Any:
             result = tensor.detach()

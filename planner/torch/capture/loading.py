@@ -18,7 +18,7 @@ def load_example(source: str, options: ImportOptions) -> Example:
     if options.quantize or options.shard:
         raise InputError(f"{source}: --quantize and --shard are only modelled, so this command cannot run them")
     example = _built(source, options)
-    return set_up(example, options).example if options.lora or options.master_weights else example
+    return set_up(example, options).example if options.lora or options.master_weights or example.adapter else example
 
 
 def _built(source: str, options: ImportOptions) -> Example:

@@ -41,7 +41,7 @@ def import_example(example: Example, options: ImportOptions, name: str) -> Docum
     if (options.shard or 1) > 1 or setup.has_stand_ins:
         warnings.append("the graph stands in for a sharded or quantized step, so no runtime takes a plan file from it.")
     with (
-        failures_explained(example.source),
+        failures_explained(example.source, example.failure_lead),
         compat.version_noted(),
         _as_in_training(example, options),
         _quietly(warnings),
@@ -132,7 +132,7 @@ def _trace(example: Example, warnings: list[str], symbolic: bool = False) -> tup
         raise InputError(f"{example.source}: {where}.{hint}")
     try:
         # If the model is simply wrong, this raises its own error, which is plainer than Dynamo's account of it.
-        with failures_explained(example.source):
+        with failures_explained(example.source, example.failure_lead):
             document = capture_across_breaks(example, symbolic)
     except InputError as error:
         if is_break and "graph break" not in str(error):

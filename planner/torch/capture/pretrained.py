@@ -5,6 +5,7 @@ from __future__ import annotations
 from pathlib import Path
 from typing import Any
 
+from ...importing.configurations import model_kind
 from ...importing.options import ImportOptions
 from ...support.documents import Document
 from ...support.errors import require
@@ -22,7 +23,7 @@ def import_pretrained(source: str, config: Document | None, options: dict[str, A
         example = huggingface.build_example(source, config, chosen)
     # Such a file's name says nothing, and its folder's is not for others to see.
     name = source if config is None else Path(source).stem
-    document = import_example(example, chosen, config["model_type"] if config and name == "config" else name)
+    document = import_example(example, chosen, model_kind(config) if config and name == "config" else name)
     meta = document["meta"]
     if caveats := huggingface.caveats(example, chosen):
         meta.setdefault("warnings", []).extend(caveats)

@@ -10,16 +10,21 @@ from ...importing.quantization import Quantization
 
 
 class QuantizedLinear(torch.nn.Module):  # type: ignore[misc]
-    def __init__(self, shape: tuple[int, int], bias: Any, like: Any, scheme: Quantization) -> None:
+    def __init__(self, layer: Any, scheme: Quantization) -> None:
         super().__init__()
-        self.shape, self.keeps_input = shape, scheme.keeps_input
-        packed_bytes, scale_bytes = scheme.sizes(*shape)
+        like = layer.weight.detach()
+        self.out_features, self.in_features = like.shape if isinstance(layer, torch.nn.Linear) else like.shape[::-1]
+        self.keeps_input, self.compute_dtype = scheme.keeps_input, getattr(torch, scheme.compute_dtype or "", None)
+        packed_bytes, scale_bytes = scheme.sizes(self.out_features, self.in_features)
         self.weight = torch.nn.Parameter(like.new_empty(packed_bytes, dtype=torch.uint8), requires_grad=False)
         self.register_buffer("scales", like.new_empty(max(1, scale_bytes // like.element_size())))
-        self.bias = bias
+        self.bias = None if layer.bias is None else layer.bias.requires_grad_(False)
 
     def forward(self, x: Any) -> Any:
-        return _Product.apply(x, self.weight, self.scales, self.bias, self.shape, self.keeps_input)
+        shape, dtype = (self.out_features, self.in_features), self.compute_dtype or x.dtype
+        bias = None if self.bias is None else self.bias.to(dtype)
+        result = _Product.apply(x.to(dtype), self.weight, self.scales, bias, shape, self.keeps_input)
+        return result.to(x.dtype) if self.compute_dtype else result
 
 
 class _Product(torch.autograd.Function):  # type: ignore[misc]

@@ -19,6 +19,12 @@ _IMPLEMENTATION = re.compile(r"_*(?:attn|experts)_implementation(?:_internal)?")
 _BUILT_IN = ("auto", "batched_mm", "eager", "grouped_mm", "sdpa")
 # Classes in a repository's own files, and a file that timm would unpickle.
 _CODE_KEYS = ("auto_map", "custom_pipelines", "checkpoint_path")
+# Those of an adapter's settings that bear on memory. Some others name a module to import.
+_LORA_KEYS = (
+    *("r", "rank_pattern", "lora_dropout", "bias", "lora_bias", "use_dora", "trainable_token_indices"),
+    *("target_modules", "target_parameters", "exclude_modules", "modules_to_save"),
+    *("layers_to_transform", "layers_pattern", "layer_replication"),
+)
 
 
 def without_code(item: Any, replaced: list[str]) -> Any:
@@ -32,6 +38,11 @@ def without_code(item: Any, replaced: list[str]) -> Any:
         for key, child in item.items()
         if key not in _CODE_KEYS
     }
+
+
+def lora_settings(adapter: dict[str, Any]) -> dict[str, Any]:
+    """The arguments for peft's LoraConfig that an adapter_config.json may choose."""
+    return {"r": 8} | {key: adapter[key] for key in _LORA_KEYS if adapter.get(key)}
 
 
 def _built_in(choice: Any, replaced: list[str]) -> Any:

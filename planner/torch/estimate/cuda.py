@@ -5,11 +5,13 @@ from __future__ import annotations
 import warnings
 from collections.abc import Callable, Iterator
 from contextlib import ExitStack, contextmanager
+from contextvars import ContextVar
 from functools import partial
 from typing import Any
 
 import torch
 
+from ...cost.devices import DEFAULT_CAPABILITY
 from ...support.attributes import attribute_replaced
 from .. import compat
 from ..capture.attention import cuda_attention
@@ -17,12 +19,16 @@ from ..capture.autocast import Casts, cuda_autocast_rules
 
 aten = torch.ops.aten
 
+# What `torch.cuda.get_device_capability` would say on the card that is modelled.
+CAPABILITY = ContextVar("capability", default=DEFAULT_CAPABILITY)
+
 
 @contextmanager
 def as_on_cuda(capability: float, unfused: set[str]) -> Iterator[None]:
     """`unfused` gathers the reasons why attention had to store its scores."""
     casts: Casts = {}
     with ExitStack() as stack:
+        stack.callback(CAPABILITY.reset, CAPABILITY.set(capability))
         library = stack.enter_context(compat.aten_kernels())
         with warnings.catch_warnings(action="ignore"):  # that a kernel is replaced
             library.impl("dropout", _dropout, "AutogradMeta")

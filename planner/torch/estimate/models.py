@@ -16,6 +16,7 @@ from ...support.errors import InputError, require
 from ..capture.example import Example
 from ..capture.setups import Setup, set_up
 from ..capture.unallocated import CudaMeans, construction
+from .cuda import CAPABILITY
 from .values import on_meta
 from .weightless import Weightless
 
@@ -38,7 +39,7 @@ class Models:
         with failures_explained(example.source):
             example = _on_meta(example)
             with torch.device("meta"), Weightless():
-                setup = set_up(example, options)
+                setup = set_up(example, options, capability=CAPABILITY.get())
         setup.notes += notes
         self._latest = None if has_sizes else (unsized, setup)
         return setup
@@ -46,13 +47,16 @@ class Models:
 
 def pretrained_models(source: str, config: Document | None, name: str) -> Models:
     require("transformers", "huggingface")
-    from ..capture import huggingface
+    from ..capture import hub, huggingface
+    from .images import with_images
 
-    config = huggingface.downloaded_configuration(source) if config is None else config
+    config = hub.resolved(source, config)
 
     def build(options: ImportOptions) -> tuple[Example, list[str], bool]:
         with torch.device("meta"), Weightless():
-            example = huggingface.build_example(source, config, options)
+            example = huggingface.build_example(source, config, replace(options, images=None), will_get_images=True)
+        with Weightless():
+            example = with_images(_on_meta(example), options)
         return example, [f"{note[0].upper()}{note[1:]}" for note in huggingface.caveats(example, options)], False
 
     return Models(name, build)

@@ -12,6 +12,7 @@ from ...cost.devices import Device
 from ...cost.trace import LIBRARIES, Trace
 from .. import compat
 from ..eager.host_time import EAGER, HOST_US, HostCost
+from .branches import Branches
 from .op_costs import cost_of
 from .weightless import CallResults, Weightless
 
@@ -35,6 +36,7 @@ class Recorder(Weightless):
     def restart(self, host_cost: Callable[[], HostCost]) -> None:
         """`host_cost` is asked at each op."""
         self.trace, self._host_cost = Trace(), host_cost
+        self.branches = Branches()
         self.host_us = self.card_us = 0.0
         self._allocations: dict[int, _Allocation] = {}  # by the id of the storage
         self._blas_threads: set[bool] = set()

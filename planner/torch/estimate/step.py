@@ -15,6 +15,7 @@ from ...analysis.estimate import Question
 from ...cost.kernels import STREAMING_SHARE
 from ...cost.optimizers import optimizer_named
 from ...cost.trace import ACTIVATIONS, GRADIENTS, OPTIMIZER, WEIGHTS, Trace
+from ...importing.user_code import failures_explained
 from ...support.attributes import attribute_replaced
 from .. import compat
 from ..capture.dynamo import nothing_to_train
@@ -24,8 +25,10 @@ from ..eager.blocks import repeated_layers
 from ..eager.host_time import CHECKPOINTED, EAGER, HOST_US, HostCost
 from .recorder import Recorder
 from .sharding import Sharding, shard_shape
+from .values import literals_remembered
 
 _LAUNCHES_PER_WEIGHT = {"fused": 1, "foreach": 3, "single": 10}  # as the host's time counts them
+_GATE_NOTE = "What the model selects by its weights or by chance, as in x[gate > 0], counts at its most."
 
 
 class TracedStep(NamedTuple):
@@ -101,7 +104,7 @@ class WeightlessStep:
         recorder.mark(self.example.tensors().values(), ACTIVATIONS)
         if self.cards > 1:
             self.sharding = Sharding(self.model, self.layers, self.cards, self._stored_width, recorder)
-        with recorder, self.sharding.hooked() if self.sharding else nullcontext():
+        with literals_remembered(), recorder, self.sharding.hooked() if self.sharding else nullcontext():
             try:
                 if self.question.accumulate:
                     self._hold_gradients()
@@ -133,8 +136,13 @@ class WeightlessStep:
     def _forward(self) -> list[Any]:
         """What backward starts from: the scalars among the outputs, or else all of them."""
         example = self.example
-        with torch.autocast("cpu", example.autocast) if example.autocast else nullcontext():
+        with (
+            failures_explained(example.source, example.failure_lead) if example.has_made_up_inputs else nullcontext(),
+            torch.autocast("cpu", example.autocast) if example.autocast else nullcontext(),
+        ):
             result = _on_card(self.model, *example.args, **example.kwargs)
+        if self.recorder.has_read_gate and _GATE_NOTE not in self.setup.notes:
+            self.setup.notes.append(_GATE_NOTE)
         if isinstance(loss := getattr(result, "loss", None), torch.Tensor):
             result = loss
         outputs = [leaf for leaf in compat.tree_leaves(result) if isinstance(leaf, torch.Tensor) and leaf.requires_grad]

@@ -14,6 +14,7 @@ import torch
 from .. import compat
 from ..eager.op_info import OP_INFO, OpInfo
 from . import values
+from .branches import Branches
 
 aten = torch.ops.aten
 Tensor = torch.Tensor
@@ -43,6 +44,8 @@ class Weightless(compat.DispatchMode):
     def __init__(self) -> None:
         super().__init__()
         self.known: dict[Any, CallResults] = {}
+        self.branches = Branches()
+        self.has_read_gate = False
 
     def viewed(self, op: Any) -> None:
         """Called for each op that makes a view."""
@@ -85,16 +88,19 @@ class Weightless(compat.DispatchMode):
             return op(args[0], *(values.Layout.of(a).real() if _is_meta(a) else a for a in args[1:]), **kwargs)
         if target not in (None, _META):
             self.waited()
+            self.has_read_gate |= values.has_gate(args)
             return values.run_on_contents(op, args, kwargs, stays_on_meta=False)
-        is_repeatable = info.writes_first or not info.written
+        # Batch norm updates its statistics without counting a version, and its `meta` kernel must not count one.
+        writes_unseen = bool(info.written) and not compat.schema_of(op).is_mutable
+        is_repeatable = info.writes_first or not info.written or writes_unseen
         try:
-            made = info.kernel(*_all_on_meta(args), **kwargs)
+            made = (op if writes_unseen else info.kernel)(*_all_on_meta(args), **kwargs)
         except (RuntimeError, NotImplementedError):
             if not info.reads_contents:
                 made = _without_meta_kernel(op, args, kwargs)
             else:
                 self.waited()
-                made, is_repeatable = _by_contents(op, args, kwargs), False
+                made, is_repeatable = self._read(op, args, kwargs), False
         known = CallResults(made)
         results = list(made) if known.container else [made]
         storages = {compat.storage_key(tensor.untyped_storage()) for tensor in tensors}
@@ -104,6 +110,22 @@ class Weightless(compat.DispatchMode):
             self._note(op, info, args, kwargs, tensors, known, results)
         else:
             self.ran(op, args, kwargs, known, results, is_new)
+        return made
+
+    def _read(self, op: Any, args: Any, kwargs: Any) -> Any:
+        """The result of an op that depends on its arguments' contents."""
+        if op is aten.nonzero.default and values.Layout.of(args[0]).is_undecided:
+            self.has_read_gate = True
+            return values.on_meta(torch.ones(args[0].shape, dtype=torch.bool).nonzero())
+        made = _by_contents(op, args, kwargs)
+        if not values.has_gate(args):
+            return made
+        if isinstance(made, bool):
+            at_zero = values.run_on_contents(op, args, kwargs, stays_on_meta=True, at_most=False)
+            made = self.branches.answer(made, at_zero)
+            self.has_read_gate |= made != at_zero
+        else:
+            self.has_read_gate = True
         return made
 
     def _note(
@@ -155,7 +177,9 @@ def _by_contents(op: Any, args: Any, kwargs: Any) -> Any:
         indices: list[Any] = []
         for index in args[1]:
             is_mask = index is not None and index.dtype in (torch.bool, torch.uint8)
-            indices += values.run_on_contents(aten.nonzero, (index,), {}, True).unbind(1) if is_mask else [index]
+            indices += (
+                values.run_on_contents(aten.nonzero.default, (index,), {}, True).unbind(1) if is_mask else [index]
+            )
         return op(args[0], _all_on_meta(indices))
     return values.run_on_contents(op, args, kwargs, stays_on_meta=True)
 

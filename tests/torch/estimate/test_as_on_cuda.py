@@ -16,7 +16,7 @@ from planner.torch.estimate.models import live_models
 from planner.torch.estimate.recorder import Recorder
 from planner.torch.estimate.short_stack import quick_trace
 from planner.torch.estimate.step import WeightlessStep
-from planner.torch.estimate.values import on_meta
+from planner.torch.estimate.values import literals_remembered, on_meta
 from planner.torch.estimate.weightless import Weightless
 
 
@@ -65,6 +65,18 @@ def test_integers_have_their_real_contents_through_views_and_writes():
         ids[0, 1:] += 1
         assert (ids > 0).sum(1).tolist() == [3, 1]
         assert meta(2, 3, 8)[ids > 5].shape == (2, 8)
+
+
+def test_a_literal_on_the_card_keeps_its_numbers():
+    with Weightless(), literals_remembered():
+        assert (torch.tensor([2, 3], device="meta") + torch.as_tensor(1, device="cuda")).tolist() == [3, 4]
+    with torch.device("meta"):
+        assert torch.tensor([2]).is_meta
+
+
+def test_batch_norm_trains():
+    found = planner.estimate(nn.BatchNorm1d(256), torch.ones(2, 256))
+    assert found.eager.parts["weights"] == 4 * 256 * 4 + 8
 
 
 def test_experts_get_an_even_share():
