@@ -9,8 +9,8 @@ from typing import Any
 from ..support.documents import Document
 from ..support.errors import InputError, quote
 
-MOST_LAYERS, MOST_EXPERTS, MOST_LABELS, WIDEST = 1000, 10_000, 1_000_000, 2**26
-MOST_MODULES = 200_000  # for what the names below do not foresee
+MOST_LAYERS, MOST_EXPERTS, MOST_LABELS, WIDEST = 1000, 2_000_000, 1_000_000, 2**26
+MOST_MODULES = 100_000  # for what the names below do not foresee
 
 # By library, the key that names a model's kind.
 _KEYS = {"transformers": "model_type", "peft": "peft_type", "diffusers": "_class_name", "timm": "architecture"}

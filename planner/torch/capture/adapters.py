@@ -43,10 +43,11 @@ def add_adapters(
     for path, weight in model.named_parameters():
         if "lora_" in path:
             weight.data = weight.data.float()  # as `get_peft_model` does
-    count = sum(weight.numel() for weight in model.parameters() if weight.requires_grad)
+    trained = [weight for weight in model.parameters() if weight.requires_grad]
+    count = f"{sum(weight.numel() for weight in trained):,}{' float32' * all(w.element_size() == 4 for w in trained)}"
     where = ", ".join(names) if names and names != [_EVERY_LAYER] else "every linear layer but the head"
     dropout = f"dropout of {config.lora_dropout}" if config.lora_dropout else "no dropout"
-    notes = [f"LoRA of rank {config.r} on {where}: {count:,} float32 weights are trained, with {dropout}."]
+    notes = [f"LoRA of rank {config.r} on {where}: {count} weights are trained, with {dropout}."]
     if unfit and (not names or _EVERY_LAYER in names):
         notes.append(f"LoRA leaves out {listed(_shortest_names(model, unfit))}, whose result peft cannot add to.")
     return targets, notes

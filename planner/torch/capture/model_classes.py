@@ -30,7 +30,10 @@ def built_model(source: str, content: Document, dtype_name: str | None, assumed:
     stated = getattr(config, "dtype", None) or getattr(config.get_text_config(), "dtype", None)
     unstated = torch.bfloat16 if method in ("fp8", "mxfp4") else torch.float32  # those two unpack to bfloat16
     dtype = getattr(torch, dtype_name) if dtype_name else stated or unstated
-    model = _model_class(config, source, assumed)._from_config(config, dtype=dtype)
+    model_class, text = _model_class(config, source, assumed), config.get_text_config()
+    if text is not config and model_class.config_class is type(text):  # the language model of a larger one
+        config, text.quantization_config = text, quantization
+    model = model_class._from_config(config, dtype=dtype)
     if method:
         unstack_experts(model, method)
     _keep_in_float32(model, dtype)
@@ -89,7 +92,7 @@ def _model_class(config: Any, source: str, assumed: list[str]) -> Any:
     if (found := next(filter(None, same_task), None) or next(usual, None)) is None:
         raise InputError(f'{source}: name one of the classes of transformers under "architectures"')
     found = found[0] if isinstance(found, tuple) else found
-    if names:
+    if names and found.__name__ not in names:  # a model type may be another name for a family
         assumed.append(
             f"transformers has no class {quote(names[0])} for the model type {quote(config.model_type)}, so these "
             f"figures are those of {found.__name__}. To count the model's own code, build it in a script."

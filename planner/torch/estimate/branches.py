@@ -7,16 +7,19 @@
 from __future__ import annotations
 
 import linecache
+import os
 import re
 import sys
 from collections import Counter
 from pathlib import Path
 from traceback import walk_stack
 
-from ...importing.user_code import is_models_code
+import torch
+
 from ...support.errors import InputError
 
-_CHECK = re.compile(r"\s*(while\b|(el)?if\b.*:\s*raise\b)")
+_OUR_FOLDER, _TORCH_FOLDER = f"{Path(__file__).parents[2]}{os.sep}", f"{Path(torch.__file__).parent}{os.sep}"
+_CHECK = re.compile(r"(while\b|(el)?if\b.*:\s*raise\b)")
 _MOST_TURNS = 10_000  # of one test, in one recording
 
 
@@ -26,16 +29,20 @@ class Branches:
 
     def answer(self, at_most: bool, at_zero: bool) -> bool:
         """For the test that the model's code is making now, given its two readings."""
-        calls = ((frame.f_code.co_filename, line) for frame, line in walk_stack(sys._getframe(1)))
-        file, line = next((call for call in calls if is_models_code(call[0])), ("", 0))
-        # transformers tests this way only for rare events: a dropped layer, an overflow, a bad box.
-        if "transformers" in Path(file).parts:
-            return at_zero
-        text = linecache.getline(file, line)
-        if text.lstrip().startswith("assert"):
-            return not text.lstrip().startswith("assert not ")
-        if _CHECK.match(text + linecache.getline(file, line + 1)):
-            return at_zero
+        for frame, line in walk_stack(sys._getframe(1)):
+            file = frame.f_code.co_filename
+            if file.startswith(_OUR_FOLDER):
+                continue
+            # transformers tests this way only for rare events: a dropped layer, an overflow, a bad box.
+            if frame.f_globals.get("__name__", "").startswith("transformers."):
+                return at_zero
+            text = linecache.getline(file, line).lstrip()
+            if text.startswith("assert "):
+                return not text.startswith("assert not ")
+            if _CHECK.match(text + linecache.getline(file, line + 1)):
+                return at_zero
+            if not file.startswith(_TORCH_FOLDER):  # which may be checking, or only passing the call on
+                break
         self._turns[file, line] += 1
         if self._turns[file, line] > _MOST_TURNS:
             raise InputError(

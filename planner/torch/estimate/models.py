@@ -57,9 +57,13 @@ def pretrained_models(source: str, config: Document | None, name: str) -> Models
             example = huggingface.build_example(source, config, replace(options, images=None), will_get_images=True)
         with Weightless():
             example = with_images(_on_meta(example), options)
-        return example, [f"{note[0].upper()}{note[1:]}" for note in huggingface.caveats(example, options)], False
+        return example, [_as_sentence(note) for note in huggingface.caveats(example, options)], False
 
     return Models(name, build)
+
+
+def _as_sentence(note: str) -> str:
+    return note if note.startswith("transformers") else f"{note[0].upper()}{note[1:]}"
 
 
 def script_models(source: str) -> Models:

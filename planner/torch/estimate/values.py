@@ -33,7 +33,9 @@ class Contents:
     def __init__(self, call: RecordedOp, result: Layout, at: int = 0) -> None:
         self._call, self._result, self._at = call, result, at
         self._storages: dict[bool, Any] = {}
-        self.is_either_of_two = call.is_choice and call.candidates(result.shape) == 2
+        self.is_either_of_two = (
+            call.is_choice and call.candidates(result.shape) == 2 and result.shape != call.args[0].shape
+        )
         self.is_gate = call.makes_gate(result.dtype)
         self.has_gate: bool = self.is_gate or call.reads_gate
         is_cast_mask = call.name in _CASTS and any(operand.is_gates_mask for operand in call.operands[-1:])

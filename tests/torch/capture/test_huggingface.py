@@ -64,3 +64,34 @@ def test_an_unknown_model_type_gets_a_suggestion():
 def test_seq_is_refused_for_images():
     with pytest.raises(planner.InputError, match="--seq does not apply"):
         input_shapes(TINY | {"model_type": "vit"}, seq=8)
+
+
+@pytest.mark.parametrize(
+    ("stated", "built", "is_said"),
+    [
+        ("LlamaForRewardModel", "LlamaForCausalLM", True),
+        ("OwnForSequenceClassification", "LlamaForSequenceClassification", True),
+        ("MistralForCausalLM", "LlamaForCausalLM", True),
+        ("LlamaModel", "LlamaModel", False),
+    ],
+)
+def test_another_class_never_stands_in_unsaid(stated, built, is_said):
+    config = TINY | {"model_type": "llama", "architectures": [stated]}
+    example = huggingface.build_example("config.json", config, ImportOptions())
+    assert type(example.model).__name__ == built
+    assert any(stated in note and built in note for note in example.assumed) == is_said
+
+
+def test_image_size_is_in_pixels_also_for_a_model_of_latents():
+    pytest.importorskip("diffusers")
+    config = {"_class_name": "DiTTransformer2DModel", "num_layers": 1, "num_attention_heads": 1}
+    expected = {"hidden_states": (2, 4, 8, 8), "timestep": (2,), "class_labels": (2,)}
+    assert input_shapes(config, batch=2, image_size=64) == expected
+    with pytest.raises(planner.InputError, match='Did you mean "UNet2DModel"'):
+        input_shapes({"_class_name": "Unet2dModl"})
+
+
+def test_a_model_of_too_many_modules_is_refused_while_it_is_built(monkeypatch):
+    monkeypatch.setattr(huggingface, "MOST_MODULES", 10)
+    with pytest.raises(planner.InputError, match="more than the limit of 10 modules"):
+        input_shapes(GPT2)

@@ -90,3 +90,42 @@ def test_unknown_quantization_is_a_warning():
     model, x = stack()
     model.config = SimpleNamespace(quantization_config={"quant_method": "aqlm"})
     assert '"aqlm" count at their full size' in planner.load(model, x, static=True).meta["warnings"][0]
+
+
+class Plain(nn.Linear):
+    def forward(self, x):
+        return x @ self.weight.T + self.bias
+
+
+class Activated(nn.Linear):
+    def forward(self, x):
+        return super().forward(x).tanh()
+
+
+class Router(nn.Linear):
+    def forward(self, x):
+        return super().forward(x).max(-1)
+
+
+def test_a_subclass_is_adapted_if_it_maps_rows_and_quantized_if_it_does_no_more():
+    pytest.importorskip("peft")
+    from planner.torch.capture.example import Example
+    from planner.torch.capture.setups import set_up
+
+    def model():
+        return nn.ModuleDict({kind.__name__.lower(): kind(WIDTH, WIDTH) for kind in (Plain, Activated, Router)})
+
+    setup = set_up(Example(model()), ImportOptions(lora=1, quantize="nf4"))
+    packed = [path for path, weight in setup.example.model.named_parameters() if weight.dtype is torch.uint8]
+    assert (setup.lora_targets, packed) == (["plain", "activated"], ["plain.base_layer.weight"])
+    with pytest.raises(planner.InputError, match='"router" is a Router'):
+        set_up(Example(model()), ImportOptions(lora=1, lora_targets=["router"]))
+
+
+@pytest.mark.parametrize(("device", "weight_bytes"), [("a100", 2), ("h100", 1)])
+def test_fp8_stays_packed_only_on_a_card_that_computes_in_it(device, weight_bytes):
+    pytest.importorskip("peft")
+    model, x = stack()
+    model.config = SimpleNamespace(quantization_config={"quant_method": "fp8", "weight_block_size": [64, 64]})
+    held = planner.estimate(model, x, lora=1, device=device).eager.parts["weights"] - LAYERS * 2 * WIDTH * 4
+    assert held == pytest.approx(weight_bytes * WEIGHTS, rel=0.01)

@@ -43,6 +43,7 @@ def checked(x, scores):
     assert (scores > -1e4).all()
     if (scores.abs() > 1e4).any():
         raise ValueError("overflow")
+    torch.distributions.Bernoulli(scores.sigmoid())
     while (scores > 1).any():
         scores = scores / 2
     return x[:1] if scores.isnan().any() else x
