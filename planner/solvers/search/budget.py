@@ -31,9 +31,12 @@ def solve(problem: Problem, task: Task) -> Solution:
         tighten_jointly(search, attempt)
         return _solution(problem, search, attempt)
     lowest_bytes = lowest(search).peak_bytes
-    search.front = list(search.descent)  # so that every unmet budget gives the plan of "min"
+    # Every unmet budget gives the plan of "min", unless its own search has gone lower.
+    earlier, search.front = search.front, list(search.descent)
     # A bound at a peak holds for every lower budget as well.
     attempt = _within(search, lowest_bytes, effort * _EFFORT_AT_LOWEST_PEAK)
+    search.front += [draft for draft in earlier if draft.peak_bytes < attempt.best.peak_bytes]
+    attempt = _lowest_seen(search, attempt, task.budget_bytes or 0)
     tighten_jointly(search, attempt)
     return _with_floor(search, _solution(problem, search, attempt))
 
@@ -70,6 +73,13 @@ def _within(search: Search, budget_bytes: int, effort: float) -> Attempt:
     # Annealing at the budget may yet get a little under the lowest peak found.
     if budget_bytes >= max(search.proofs.least_peak_bytes, attempt.best.peak_bytes * 0.95):
         polish(search, attempt)
+    return attempt
+
+
+def _lowest_seen(search: Search, attempt: Attempt, budget_bytes: int) -> Attempt:
+    """A search for a quicker draft may pass through a lower one, which may even meet the budget."""
+    while (aim_bytes := max(budget_bytes, min(draft.peak_bytes for draft in search.front))) < attempt.best.peak_bytes:
+        attempt = _proved(search, aim_bytes, attempt.effort)
     return attempt
 
 

@@ -68,6 +68,14 @@ def test_as_the_budget_falls_the_peak_never_rises_and_the_time_never_falls():
         assert tight.time_us >= loose.time_us
 
 
+def test_a_lower_plan_that_the_search_passes_through_is_the_one_given():
+    seen = []
+    plan = planner.plan(planner.load("sample:transformer"), "778MiB", effort=0.02, progress=seen.append)
+    assert plan.fits
+    assert plan.lower_bound_us <= plan.time_us
+    assert not [progress for progress in seen if progress.peak_bytes < plan.peak_bytes]
+
+
 def test_the_same_input_gives_the_same_plan():
     first, second = (planner.plan(planner.load("sample:transformer"), "45%", effort=0.2) for _ in range(2))
     assert first.to_json() == second.to_json()
