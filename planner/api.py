@@ -173,7 +173,7 @@ def estimate(
     html: StrPath | None = None,
     **import_options: Any,
 ) -> Estimate:
-    """Whether a PyTorch training step fits on a card: eagerly, with checkpointing and under `planner.torch.apply`.
+    """Whether a PyTorch training step fits on a card: eagerly, checkpointed, with a fused loss, and under `apply`.
 
     `source` is a Hugging Face name, a config.json, `train.py:build`, or a model with its example `inputs`.
     """

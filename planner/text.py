@@ -8,7 +8,8 @@ from __future__ import annotations
 from collections.abc import Iterable, Sequence
 from typing import TYPE_CHECKING, Unpack
 
-from .analysis.wording import goal_text, miss_text, split_sentences, verdicts
+from .analysis.estimate_text import EstimateText
+from .analysis.wording import figure_rows, goal_text, miss_text, split_sentences, verdicts
 from .cost.devices import DEVICES, parse_device
 from .cost.optimizers import OPTIMIZERS, optimizer_named
 from .formats.output import check_writable, write_text
@@ -16,7 +17,17 @@ from .importing.samples import sample_path, sample_paths
 from .ir.optypes import base_name
 from .sources.outputs import check_not_input
 from .support.names import counted, listed, printable
-from .support.units import format_bytes, format_change, format_time, means_device, means_lowest, parse_share, parse_size
+from .support.units import (
+    bytes_apart,
+    format_bytes,
+    format_change,
+    format_time,
+    means_device,
+    means_lowest,
+    parse_share,
+    parse_size,
+    times_apart,
+)
 
 if TYPE_CHECKING:
     from .ir.graph import Graph
@@ -26,10 +37,13 @@ if TYPE_CHECKING:
 __all__ = [
     "DEVICES",
     "OPTIMIZERS",
+    "EstimateText",
     "base_name",
+    "bytes_apart",
     "check_not_input",
     "check_writable",
     "counted",
+    "figure_rows",
     "format_bytes",
     "format_change",
     "format_time",
@@ -49,6 +63,7 @@ __all__ = [
     "sample_paths",
     "schema_text",
     "split_sentences",
+    "times_apart",
     "verdicts",
     "write_text",
 ]
@@ -71,7 +86,7 @@ def page_text(
     **options: Unpack[Options],
 ) -> str:
     """The HTML page of `recompute plan --html`. `effort` and `time_limit` are for the frontier that it traces."""
-    from .analysis import page
+    from .analysis.page import plan as page
     from .pipeline.request import make_request
 
     control = make_request(**options).control

@@ -22,11 +22,11 @@ from ..source_options import import_options, source_options
 @click.option("--accumulate", is_flag=True, help="Count the gradients held between micro-batches.")
 @click.option("--tf32", is_flag=True, help="Run float32 products in TF32, which PyTorch leaves off.")
 @click.option("--split/--no-split", default=True, help="Whether the plan may run wide ops in chunks. Default: it may.")
-@click.option("--html", metavar="FILE", type=click.Path(dir_okay=False), help="Write a page of the plan.")
+@click.option("--html", metavar="FILE", type=click.Path(dir_okay=False), help="Write the report as a web page.")
 @source_options
 @options.json_option
 def command(source: str, as_json: bool, **question: Any) -> None:
-    """Compare eager training, checkpointing and a plan on a card: memory, step time and the largest batch.
+    """Compare eager training, checkpointing, a fused loss and a plan on a card: memory, time and the largest batch.
 
     SOURCE is a Hugging Face name, a config.json or train.py:build. No weights are read. Exits with 3 if no plan fits.
     """

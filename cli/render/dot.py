@@ -5,7 +5,7 @@ from __future__ import annotations
 from collections.abc import Iterator
 
 from recompute_planner import Plan, inspect
-from recompute_planner.text import base_name, format_bytes
+from recompute_planner.text import base_name, bytes_apart, format_bytes
 
 from ..output import printable
 
@@ -49,7 +49,7 @@ class _Drawing:
         for name in dict.fromkeys(graph.inputs + graph.parameters + graph.grad_outputs):
             self.latest[name] = (self.value("given", name), -1, (name, -1))
         self.add_steps()
-        peaks = f"peak {format_bytes(plan.baseline.peak_bytes)} to {format_bytes(plan.peak_bytes)}"
+        peaks = f"peak {' to '.join(bytes_apart(plan.baseline.peak_bytes, plan.peak_bytes))}"
         legend = f"red: the cut, {format_bytes(plan.saved_bytes)} saved; dashed blue: recomputed"
         yield "digraph plan {"
         yield f"  graph [label={_label(graph.name, peaks, legend)}, labelloc=t, fontname=Helvetica, newrank=true];"

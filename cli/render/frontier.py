@@ -10,7 +10,7 @@ from rich.table import Table
 from rich.text import Text
 
 from recompute_planner import Frontier
-from recompute_planner.text import format_bytes, format_change, split_sentences
+from recompute_planner.text import bytes_apart, format_bytes, format_change, split_sentences
 
 from ..output import print_json
 from . import wording
@@ -55,10 +55,11 @@ def present(frontier: Frontier, as_json: bool) -> None:
 
 def _points(frontier: Frontier) -> Table:
     rows, before = table("Peak", "", "Added", "At least", right=range(4)), frontier.points[0].baseline
-    for point in frontier.points:
+    peaks = bytes_apart(*(point.peak_bytes for point in frontier.points))
+    for point, peak in zip(frontier.points, peaks, strict=True):
         share = f"{point.peak_bytes / before.peak_bytes:.0%}" if before.peak_bytes else ""
         times = (format_change(before.time_us, time_us or 0) for time_us in (point.time_us, point.lower_bound_us))
-        rows.add_row(format_bytes(point.peak_bytes), Text(share, "dim"), *times)
+        rows.add_row(peak, Text(share, "dim"), *times)
     return rows
 
 
@@ -108,11 +109,6 @@ def _verdicts(frontier: Frontier) -> Iterator[tuple[str, str]]:
         yield f"From {format_bytes(point.peak_bytes)} down. {' '.join(split_sentences(point))}", ""
     if any(point.splits for point in frontier.points):
         yield '"At least" holds among the plans that split as that row\'s does.', "dim"
-    proof = (
-        ""
-        if not floor
-        else ", and none is lower"
-        if floor >= lowest.peak_bytes
-        else f"; none is below {format_bytes(floor)}"
-    )
-    yield f"The lowest peak found is {format_bytes(lowest.peak_bytes)}{proof}.", ""
+    peak, least = bytes_apart(lowest.peak_bytes, floor or 0)
+    proof = "" if not floor else ", and none is lower" if floor >= lowest.peak_bytes else f"; none is below {least}"
+    yield f"The lowest peak found is {peak}{proof}.", ""

@@ -5,7 +5,16 @@ from __future__ import annotations
 from rich.table import Table
 
 from recompute_planner import ModulePlan
-from recompute_planner.text import counted, format_bytes, format_change, format_time, goal_text, miss_text
+from recompute_planner.text import (
+    bytes_apart,
+    counted,
+    format_bytes,
+    format_change,
+    format_time,
+    goal_text,
+    miss_text,
+    times_apart,
+)
 
 from .console import make_console, plain, print_notes, table, title
 
@@ -30,16 +39,19 @@ def present(found: ModulePlan, asked: str | None) -> None:
 
 def _figures(found: ModulePlan) -> Table:
     figures, before = table("", "Peak", "Time", "Added time", right=(1, 2, 3)), found.plan.baseline
-    for label, row in (
+    named = (
         ("No checkpoints", before),
         ("Every layer", found.every_layer),
         ("These modules", found.plan),
         ("Full plan", found.full),
         ("Full plan, lowest", found.lowest),
-    ):
-        if row is not None:
-            added, style = format_change(before.time_us, row.time_us), "bold" if label == "These modules" else ""
-            figures.add_row(label, format_bytes(row.peak_bytes), format_time(row.time_us), added, style=style)
+    )
+    rows = {label: row for label, row in named if row is not None}
+    peaks = bytes_apart(*(row.peak_bytes for row in rows.values()))
+    times = times_apart(*(row.time_us for row in rows.values()))
+    for (label, row), peak, time in zip(rows.items(), peaks, times, strict=True):
+        added, style = format_change(before.time_us, row.time_us), "bold" if label == "These modules" else ""
+        figures.add_row(label, peak, time, added, style=style)
     return figures
 
 

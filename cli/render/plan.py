@@ -5,7 +5,14 @@ from __future__ import annotations
 from typing import TYPE_CHECKING, Any
 
 from recompute_planner import Plan, Timeline, inspect
-from recompute_planner.text import counted, format_bytes, format_change, format_time, goal_text, miss_text, verdicts
+from recompute_planner.text import (
+    counted,
+    figure_rows,
+    format_bytes,
+    goal_text,
+    miss_text,
+    verdicts,
+)
 
 from ..output import print_json
 from . import wording
@@ -54,14 +61,9 @@ def draw(console: Console, plan: Plan, asked: str | None = None) -> None:
 def _figures(plan: Plan) -> Table:
     from .console import table
 
-    figures, before = table("", "Baseline", "Plan", "Change", right=(1, 2, 3)), plan.baseline
-    for label, old, new, spell in (
-        ("Peak memory", before.peak_bytes, plan.peak_bytes, format_bytes),
-        ("Saved for backward", before.saved_bytes, plan.saved_bytes, format_bytes),
-        ("Time", before.time_us, plan.time_us, format_time),
-    ):
-        style = "bold" if label == "Peak memory" else ""
-        figures.add_row(label, spell(old), spell(new), format_change(old, new), style=style)
+    figures = table("", "Baseline", "Plan", "Change", right=(1, 2, 3))
+    for number, cells in enumerate(figure_rows(plan)):
+        figures.add_row(*cells, style="" if number else "bold")
     return figures
 
 

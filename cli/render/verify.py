@@ -7,7 +7,7 @@ from typing import Any
 
 from rich.console import Console
 
-from recompute_planner.text import format_bytes, format_time
+from recompute_planner.text import bytes_apart, format_bytes, format_time
 
 from .console import plain, print_notes, table
 
@@ -41,7 +41,9 @@ def _memory(report: Report) -> Iterator[tuple[str, str]]:
         yield f"{module} runs in {count} chunks.", ""
     if report["budget_bytes"] is not None:
         place, style = ("within", "green") if report["fits"] else ("over", "red")
-        yield f"It is {place} the budget of {format_bytes(report['budget_bytes'])}.", style
+        peak, budget = bytes_apart(planned["peak_bytes"], report["budget_bytes"])
+        is_close = peak != format_bytes(planned["peak_bytes"])
+        yield f"{f'At {peak}, it' if is_close else 'It'} is {place} the budget of {budget}.", style
 
 
 def _results(report: Report) -> Iterator[tuple[str, str]]:

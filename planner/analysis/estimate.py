@@ -14,6 +14,8 @@ from ..support.documents import Document
 from ..support.errors import InputError, quote
 from ..support.units import format_bytes, format_time, means_lowest
 
+TITLES = {"eager": "Eager", "checkpointing": "Checkpointing", "fused_loss": "Fused loss", "plan": "Plan"}
+
 
 @dataclass(frozen=True)
 class Question:
@@ -25,7 +27,7 @@ class Question:
     accumulate: bool = False
     tf32: bool = False
     split: bool = True
-    html: str | None = None  # where to write the plan's page
+    html: str | None = None  # where to write the page
 
     def __post_init__(self) -> None:
         if self.optimizer is not None:
@@ -69,27 +71,35 @@ class Run:
 
 @dataclass(frozen=True)
 class Change:
-    """Another set-up, for when nothing fits."""
+    """Another set-up, for when nothing fits. Only those that fit are offered."""
 
     name: str
     options: str
     fits: bool
-    allocated_bytes: int  # with the change. If it does not fit, the least that was found
+    allocated_bytes: int
+    sizes: Mapping[str, int] = field(default_factory=dict)  # its batch or its sequence, if it changes nothing else
 
 
-@dataclass(frozen=True, repr=False)
+@dataclass(frozen=True, repr=False, kw_only=True)
 class Estimate:
     name: str
+    setup: str
     device: str
     memory_bytes: int | None
+    capacity_bytes: int | None  # the most that the allocator may reserve
     budget_bytes: int
     sizes: Mapping[str, int]
+    optimizer: str | None
     eager: Run
     checkpointing: Run | None  # None if the model has no repeated layers
+    fused_loss: Run | None  # None if the model has no head that makes logits for its loss
     plan: Run
-    assumptions: tuple[str, ...] = ()
-    changes: tuple[Change, ...] = ()
-    code: tuple[str, ...] = field(default=())  # the lines that run the plan
+    recomputed: Mapping[str, int]  # the bytes that the plan makes again, by module
+    splits: Mapping[str, int]  # the number of its chunks, by module
+    longest_seq: int | None  # that was found to fit, if the one asked for does not
+    assumptions: tuple[str, ...]
+    changes: tuple[Change, ...]
+    code: tuple[str, ...]  # the lines that run the plan
 
     @property
     def fits(self) -> bool:
@@ -97,8 +107,7 @@ class Estimate:
 
     @property
     def runs(self) -> dict[str, Run]:
-        named = {"eager": self.eager, "checkpointing": self.checkpointing, "plan": self.plan}
-        return {name: run for name, run in named.items() if run}
+        return {name: run for name in TITLES if (run := getattr(self, name))}
 
     def to_json(self) -> Document:
         listed = {"assumptions": list(self.assumptions), "code": list(self.code)}
@@ -106,9 +115,7 @@ class Estimate:
 
     @staticmethod
     def from_json(document: Document) -> Estimate:
-        parts: dict[str, Any] = {
-            name: document[name] and Run(**document[name]) for name in ("eager", "checkpointing", "plan")
-        }
+        parts: dict[str, Any] = {name: document[name] and Run(**document[name]) for name in TITLES}
         parts |= {name: tuple(document[name]) for name in ("assumptions", "code")}
         parts["changes"] = tuple(Change(**change) for change in document["changes"])
         return Estimate(**{name: item for name, item in document.items() if name != "fits"} | parts)

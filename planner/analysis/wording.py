@@ -9,7 +9,7 @@ from typing import TYPE_CHECKING
 
 from ..ir.modules import Modules
 from ..support.names import counted
-from ..support.units import format_bytes
+from ..support.units import bytes_apart, format_bytes, format_change, times_apart
 
 if TYPE_CHECKING:
     from ..ir.split import Split
@@ -18,12 +18,29 @@ if TYPE_CHECKING:
 _STILL = 0.001  # a peak that falls by less than this share has not moved
 
 
+def spelled_peaks(plan: Plan) -> dict[int, str]:
+    """The text of each size that a report compares with the plan's peak."""
+    sizes = plan.peak_bytes, plan.baseline.peak_bytes, plan.budget_bytes or 0, plan.lower_bound_bytes or 0
+    return dict(zip(sizes, bytes_apart(*sizes), strict=True))
+
+
+def figure_rows(plan: Plan) -> list[tuple[str, ...]]:
+    """Each figure's name, the baseline's, the plan's, and the change."""
+    before, spelled = plan.baseline, spelled_peaks(plan)
+    peaks, saved = (before.peak_bytes, plan.peak_bytes), (before.saved_bytes, plan.saved_bytes)
+    return [
+        ("Peak memory", *(spelled[size] for size in peaks), format_change(*peaks)),
+        ("Saved for backward", *bytes_apart(*saved), format_change(*saved)),
+        ("Time", *times_apart(before.time_us, plan.time_us), format_change(before.time_us, plan.time_us)),
+    ]
+
+
 def goal_text(plan: Plan) -> str:
     if plan.solver == "check":
         return "the plan is valid"
     if plan.budget_bytes is None:
         return "whole modules" if plan.solver == "modules" else "minimum cut"
-    return f"budget {format_bytes(plan.budget_bytes)}"
+    return f"budget {spelled_peaks(plan)[plan.budget_bytes]}"
 
 
 def verdicts(plan: Plan, has_budget: bool = True) -> Iterator[tuple[str, str]]:
@@ -43,7 +60,7 @@ def verdicts(plan: Plan, has_budget: bool = True) -> Iterator[tuple[str, str]]:
         yield f"It fits, and is {gap}." if has_budget else f"For this peak, it is {gap}.", "green"
     if plan.fits and plan.lower_bound_bytes:
         is_lowest = plan.lower_bound_bytes >= plan.peak_bytes
-        floor = "a lower peak" if is_lowest else f"a peak below {format_bytes(plan.lower_bound_bytes)}"
+        floor = "a lower peak" if is_lowest else f"a peak below {spelled_peaks(plan)[plan.lower_bound_bytes]}"
         yield f"No {rival} has {floor}.", ""
     yield from ((sentence, "") for sentence in split_sentences(plan))
     if plan.peak_bytes > plan.baseline.peak_bytes:
@@ -70,9 +87,8 @@ def split_sentences(plan: Plan) -> list[str]:
 
 
 def miss_text(plan: Plan) -> str:
-    budget, peak = format_bytes(plan.budget_bytes or 0), format_bytes(plan.peak_bytes)
-    if budget == peak:
-        budget, peak = f"{plan.budget_bytes:,} B", f"{plan.peak_bytes:,} B"
+    spelled = spelled_peaks(plan)
+    budget, peak = spelled[plan.budget_bytes or 0], spelled[plan.peak_bytes]
     if plan.solver == "check":
         return f"The peak of {peak} is over the plan's budget of {budget}."
     if plan.status == "infeasible":

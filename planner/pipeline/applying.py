@@ -9,7 +9,7 @@ from ..cost.sizing import dimension_names
 from ..ir.graph import Graph
 from ..memory.problem import prepare
 from ..support.errors import BudgetError, InputError, quote
-from ..support.units import exact_bytes, format_bytes
+from ..support.units import bytes_apart
 from .planning import plan_for
 from .replay import replay_file
 from .request import Budget, PlanSource, Request, make_request
@@ -46,9 +46,10 @@ def plan_to_run(graph: Graph, request: Request) -> Plan:
 
 def budget_error(plan: Plan, subject: str = "the step", detail: str = "") -> BudgetError:
     lowest = "the plan's peak" if plan.solver == "check" else "the lowest peak found"
+    budget, peak, plain = bytes_apart(plan.budget_bytes or 0, plan.peak_bytes, plan.baseline.peak_bytes)
     message = (
-        f"{subject} does not fit in {format_bytes(plan.budget_bytes or 0)}: {lowest} is {exact_bytes(plan.peak_bytes)}"
-        f", and without recomputation it is {format_bytes(plan.baseline.peak_bytes)}.{detail}"
+        f"{subject} does not fit in {budget}: {lowest} is {peak} ({plan.peak_bytes:,} bytes)"
+        f", and without recomputation it is {plain}.{detail}"
     )
     if plan.status == "infeasible" and plan.reason:
         message += f" No plan can fit: {plan.reason.rstrip('.')}."

@@ -10,7 +10,7 @@ from ..ir.graph import Graph
 from ..ir.optypes import base_name
 from ..memory.problem import Problem
 from ..support.errors import InputError, quote
-from ..support.units import format_bytes
+from ..support.units import bytes_apart
 from .result import Plan
 
 
@@ -31,9 +31,10 @@ def card_notes(problem: Problem, peak_bytes: int, subject: str = "The peak", is_
         return []
     if peak_bytes <= (room := room_bytes(device, problem.original)):
         return []
+    peak, left, memory = bytes_apart(peak_bytes, room, device.card.memory_bytes)
     return [
-        f"{subject} of {format_bytes(peak_bytes)} does not fit on the {device.name}, which leaves {format_bytes(room)} "
-        f"of its {format_bytes(device.card.memory_bytes)}.{' --budget device plans for that.' * (not is_lowest)}"
+        f"{subject} of {peak} does not fit on the {device.name}, which leaves {left} "
+        f"of its {memory}.{' --budget device plans for that.' * (not is_lowest)}"
     ]
 
 

@@ -14,7 +14,7 @@ from ..ir.schedule import Schedule
 from ..ir.split import Split
 from ..memory.problem import Problem
 from ..memory.simulate import Figures, Simulation
-from ..support.units import format_bytes
+from ..support.units import bytes_apart
 
 
 @dataclass(frozen=True, repr=False)
@@ -164,7 +164,7 @@ class Plan:
         write_text(path, plan_text(self.to_json()))
 
     def __repr__(self) -> str:
-        before, after = format_bytes(self.baseline.peak_bytes), format_bytes(self.peak_bytes)
+        before, after = bytes_apart(self.baseline.peak_bytes, self.peak_bytes)
         splits = f", {len(self.splits)} split" if self.splits else ""
         return f"<Plan ({self.status}): peak {before} -> {after}, time {self.added_time:+.2%} (modelled){splits}>"
 

@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import math
 import re
+from collections.abc import Callable, Sequence
 from fractions import Fraction
 
 from . import limits
@@ -13,6 +14,7 @@ _NUMBER = r"([0-9]{1,20}(?:\.[0-9]{0,20})?|\.[0-9]{1,20})(?:e\+?([0-9]{1,2}))?"
 _SIZE = re.compile(rf"{_NUMBER}\s*(?:([kmgtp])(i?)(b?)|b|bytes?)?")
 _SHARE = re.compile(rf"\+?{_NUMBER}\s*%")
 _THOUSANDS = re.compile(r"[0-9]{1,3}(?:,[0-9]{3}){2,}")
+_MOST_MORE_DIGITS = 3  # beyond these, the exact figure is easier to read
 
 
 def parse_size(text: str) -> int:
@@ -49,22 +51,43 @@ def parse_share(text: str) -> Fraction:
     return Fraction(match[1]) * Fraction(10) ** int(match[2] or 0) / 100
 
 
-def format_bytes(size: float) -> str:
+def format_bytes(size: float, more_digits: int = 0) -> str:
     for power, unit in ((50, "PiB"), (40, "TiB"), (30, "GiB"), (20, "MiB"), (10, "KiB")):
         if abs(size) >= 2**power:
-            return f"{size / 2**power:.{2 if abs(size) < 100 * 2**power else 1}f} {unit}"
+            return f"{size / 2**power:.{(2 if abs(size) < 100 * 2**power else 1) + more_digits}f} {unit}"
     return f"{size:.0f} B"
+
+
+def bytes_apart(*sizes: int) -> list[str]:
+    """Sizes that a reader will compare, with enough digits that two which differ never look the same."""
+    return _apart(sizes, format_bytes, lambda size: f"{size:,} B")
+
+
+def times_apart(*times_us: float) -> list[str]:
+    """Likewise for times. A nanosecond is below what a sum of floats can be trusted for."""
+    return _apart([round(time_us, 3) for time_us in times_us], format_time, lambda time_us: f"{time_us:,.3f} us")
+
+
+def _apart(figures: Sequence[float], spell: Callable[[float, int], str], exact: Callable[[float], str]) -> list[str]:
+    def text_of(figure: float) -> str:
+        alike = {other for other in figures if spell(other, 0) == spell(figure, 0)}
+        for digits in range(_MOST_MORE_DIGITS + 1):
+            if len({spell(other, digits) for other in alike}) == len(alike):
+                return spell(figure, digits)
+        return exact(figure)
+
+    return list(map(text_of, figures))
 
 
 def exact_bytes(size: int) -> str:
     return f"{format_bytes(size)} ({size:,} bytes)"
 
 
-def format_time(time_us: float) -> str:
+def format_time(time_us: float, more_digits: int = 0) -> str:
     for scale, unit in ((1e6, "s"), (1e3, "ms")):
         if abs(time_us) >= scale:
-            return f"{time_us / scale:.2f} {unit}"
-    return f"{time_us:.1f} us"
+            return f"{time_us / scale:.{2 + more_digits}f} {unit}"
+    return f"{time_us:.{1 + more_digits}f} us"
 
 
 def format_change(old: float, new: float) -> str:

@@ -57,7 +57,7 @@ def test_changes_that_are_said_to_fit_do(capsys):
     question = {"budget": "45MiB", "optimizer": "adamw"}
     found = planner.estimate(*layers(), **question)
     assert "No plan fits" in shown(found, capsys)
-    assert [(change.options, change.fits) for change in found.changes][:1] == [("--lora 16", True)]
+    assert "--lora 16" in [change.options for change in found.changes]
     cards = int(found.changes[-1].options.removeprefix("--shard "))
     assert planner.estimate(*layers(), shard=cards, **question).fits
 
@@ -97,9 +97,12 @@ def test_lora_target_that_matches_nothing_is_refused():
         planner.estimate(model, torch.ones(1, 4), lora=2, lora_targets="q_proj,qproj")
 
 
-@pytest.mark.parametrize("budget", ["1GiB", "80%"])
-def test_the_plans_page_is_written(tmp_path, budget):
-    planner.estimate(*layers(4096), device="h100", budget=budget, html=tmp_path / "plan.html")
-    page = (tmp_path / "plan.html").read_text(encoding="utf-8")
-    assert "h100" in page
-    assert "gelu" in page
+@pytest.mark.parametrize("name", ["\U00020bb7", 'a"b', "a'b\\", "a\u202e\n"])
+def test_the_line_to_paste_names_a_module_whatever_its_name(name):
+    peft = pytest.importorskip("peft")
+    model = nn.Sequential()
+    model.add_module(name, nn.Linear(8, 8))
+    line = planner.estimate(model, torch.ones(4, 8), lora=2).code[0]
+    exec(line, names := {"peft": peft, "model": model})
+    assert line.isascii() and line.isprintable()
+    assert names["model"].targeted_module_names == [name]

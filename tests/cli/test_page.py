@@ -5,7 +5,8 @@ import shutil
 
 import pytest
 
-from planner.support.units import format_bytes
+import planner
+from planner.support.units import bytes_apart, format_bytes
 from tests.builders import document, op
 from tests.cli.commands import QUICK, TRANSFORMER, printed_json, run, saved
 from tests.cli.odd_names import NAMES, graph_named
@@ -28,14 +29,14 @@ def browser():
 
 @pytest.fixture
 def visit(browser, tmp_path):
-    """Plans, and opens the page offline. The page must ask for nothing else and raise nothing."""
+    """Plans, if given arguments, and opens the page offline. The page must ask for nothing else and raise nothing."""
     page, path, faults = browser.new_page(offline=True), tmp_path / "page.html", []
     page.on("pageerror", lambda error: faults.append(error))
     page.on("console", lambda message: faults.append(message.text))
     page.on("request", lambda request: request.url == path.as_uri() or faults.append(request.url))
 
     def open_page(*arguments, code=0):
-        plan = printed_json("plan", *arguments, "--html", path, *QUICK, code=code)
+        plan = printed_json("plan", *arguments, "--html", path, *QUICK, code=code) if arguments else None
         page.goto(path.as_uri())
         return page, plan
 
@@ -97,11 +98,69 @@ def test_a_click_pins_a_button_finds_the_peak_and_the_list_opens(visit):
     more = page.locator("#live table").last.get_by_role("button")
     listed = 7 + int(more.inner_text().split()[0])
     more.click()
-    assert page.locator("#live table").last.locator("tr").count() == 1 + listed
+    assert page.locator("#live table").last.locator("tr").count() == 2 + listed
     assert page.evaluate("() => live.scrollHeight <= live.clientHeight")
     page.get_by_role("button", name="Unpin").click()
     chart.hover(position={"x": 120, "y": 100})
     assert page.inner_text("#live p") in pinned
+
+
+def test_an_opened_list_keeps_the_focus_outlives_a_resize_and_closes(visit, tmp_path):
+    page, _ = visit(saved(tmp_path, stack(12)))
+    values = page.locator("#live table").last
+    closed, toggle = values.locator("tr").count(), values.get_by_role("button")
+    toggle.press("Enter")
+    opened = values.locator("tr").count()
+    page.set_viewport_size({"width": 400, "height": 700})
+    page.wait_for_function("() => document.documentElement.scrollWidth <= 400")
+    assert values.locator("tr").count() == opened > closed
+    page.keyboard.press("p")
+    assert page.evaluate("() => document.activeElement.ariaExpanded") == "true"
+    page.keyboard.press("Enter")
+    assert values.locator("tr").count() == closed
+
+
+def test_on_a_phone_the_list_is_on_the_screen_under_the_chart_that_was_asked(visit, tmp_path):
+    page, _ = visit(saved(tmp_path, stack(12)))
+    page.set_viewport_size({"width": 360, "height": 640})
+    page.wait_for_function("() => document.documentElement.scrollWidth <= 360")
+    for number, title in enumerate(("Baseline", "Plan")):
+        page.get_by_role("button", name="Find the peak").nth(number).click()
+        chart, first_row = page.locator("svg").nth(number).bounding_box(), page.locator("#live td").first.bounding_box()
+        assert page.inner_text("#live h3").startswith(title)
+        assert 0 < chart["y"] + chart["height"] < first_row["y"] < 600
+
+
+def test_figures_that_differ_by_little_never_look_the_same(visit, tmp_path):
+    graph = document(["y = sin x"], sizes={"x": 2**30, "y": 2**30})
+    page, _ = visit(saved(tmp_path, graph), "--budget", str(2**31 - 2**20), code=3)
+    assert page.inner_text("#headline").endswith("2.000 GiB. That is over the budget of 1.999 GiB.")
+    for sizes in ([2**30, 2**30 + 2**20, 5], [2**30, 2**30 + 1, 2**30]):
+        assert page.evaluate("(sizes) => apart(sizes)", sizes) == bytes_apart(*sizes)
+
+
+def test_the_page_shows_the_line_of_code_that_made_each_value(visit, tmp_path):
+    graph = document([op("y = sin x", attrs={"source": "train.py:12"})], sizes={"x": 100, "y": 300})
+    page, _ = visit(saved(tmp_path, graph))
+    assert page.inner_text("#live p") == "Forward: y, at train.py:12"
+    assert page.inner_text("#live small") == "train.py:12"
+    assert page.locator("#lines tr").last.inner_text().split() == ["train.py:12", "y", "300", "B", "300", "B", "75%"]
+
+
+def test_the_page_of_an_estimate_draws_on_a_desk_and_on_a_phone(visit, tmp_path):
+    pytest.importorskip("torch")
+    from tests.torch.estimate.language_model import LanguageModel, tokens
+
+    found = planner.estimate(LanguageModel(), tokens(), budget="60MiB", html=tmp_path / "page.html")
+    page, _ = visit()
+    assert page.inner_text("#headline").startswith("It fits with a plan")
+    assert page.inner_text("#live h3") == f"Plan: {format_bytes(found.plan.allocated_bytes)} live"
+    assert rows(page, "#comparison")[1] == ["Fits", "no", "no", "yes", "yes"]
+    assert page.inner_text("#code") == "\n".join(found.code)
+    assert page.locator("#assumptions li").all_inner_texts() == list(found.assumptions)
+    page.set_viewport_size({"width": 360, "height": 800})
+    page.wait_for_function("() => document.documentElement.scrollWidth <= 360")
+    assert min(page.evaluate(CONTRASTS)) >= 4.5
 
 
 def test_the_live_values_sum_to_their_heading_and_round_as_the_terminal_does(visit, tmp_path):
@@ -126,7 +185,7 @@ def test_the_page_says_what_is_kept_recomputed_and_split_and_for_what(visit):
 def test_a_missed_budget_leads_with_its_peak_which_is_on_the_frontier(method, visit):
     page, plan = visit(TRANSFORMER, "--budget", "1MiB", *method, code=3)
     peak = format_bytes(plan["peak_bytes"])
-    assert page.inner_text("#miss").startswith(
+    assert page.inner_text("#headline").startswith(
         f"{'Peak with whole modules' if method else 'Lowest peak found'}: {peak}"
     )
     assert ("lowest peak found" in page.inner_text("#verdicts")) != bool(method)

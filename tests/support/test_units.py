@@ -3,7 +3,7 @@ from fractions import Fraction
 import pytest
 
 from planner.support.errors import InputError
-from planner.support.units import format_bytes, format_time, parse_share, parse_size
+from planner.support.units import bytes_apart, format_bytes, format_time, parse_share, parse_size, times_apart
 
 
 @pytest.mark.parametrize(
@@ -43,6 +43,12 @@ def test_a_share_needs_its_percent_sign():
     assert parse_share("12.5 %") == Fraction(1, 8)
     with pytest.raises(InputError, match="10%"):
         parse_share("10")
+
+
+def test_figures_that_differ_get_the_digits_that_tell_them_apart():
+    assert bytes_apart(2**30, 2**30 + 2**20, 2**20, 2**20) == ["1.000 GiB", "1.001 GiB", "1.00 MiB", "1.00 MiB"]
+    assert bytes_apart(2**30, 2**30 + 1) == ["1,073,741,824 B", "1,073,741,825 B"]
+    assert times_apart(1500, 1501, 0.1 + 0.2, 0.3) == ["1.500 ms", "1.501 ms", "0.3 us", "0.3 us"]
 
 
 def test_figures_are_shown_in_the_largest_unit_that_fits():

@@ -3,21 +3,29 @@
 from __future__ import annotations
 
 from collections import Counter
-from dataclasses import dataclass, field
+from collections.abc import Iterable, Iterator
+from dataclasses import dataclass, field, fields
 from functools import cached_property
 from statistics import median
+from typing import Any
+
+from torch.nn.parameter import is_lazy
 
 from ...formats.output import write_text
 from ...formats.text import StrPath
 from ...pipeline.result import Plan
+from ...support.documents import Document
 from ...support.errors import PlannerError
-from ...support.units import format_bytes, format_time
+from ...support.units import bytes_apart, format_bytes, format_time
 from .. import compat
+from ..rates import rates
+from . import resident
 from .costs import Costs
 from .modes import Mode
 from .record import folded
+from .report_curves import StateSizes, curves_of
 from .runtime import Finished, Runtime
-from .step_plan import SEARCH, plan_of
+from .step_plan import plan_of
 
 _ROWS_SHOWN = 12
 
@@ -34,8 +42,13 @@ class Report:
     step_time_us: float | None  # measured: the median from the start of one training step to that of the next
     planning_time_us: float  # measured, in all
     steps: dict[str, int]  # how many training steps have run in each mode
+    name: str  # of the model's class
+    setup: str  # its weights in a few words
+    device: str
+    optimizer: str | None  # that has stepped, or that `apply` was told of
     _largest: Finished | None = field(default=None, compare=False)
     _costs: Costs | None = field(default=None, compare=False)
+    _state: StateSizes | None = field(default=None, compare=False)
 
     @cached_property
     def plan(self) -> Plan | None:
@@ -47,16 +60,78 @@ class Report:
         assert self._largest is not None and self._costs is not None
         return plan_of(self._largest.passes, self._costs, self._largest.shift_bytes, self.budget_bytes)
 
-    def page_text(self, about: list[tuple[str, str]]) -> str:
-        from ...analysis.page import page_text
+    @property
+    def fits(self) -> bool:
+        """Whether every step so far has stayed within the budget."""
+        return self.budget_bytes is None or (self.highest_peak_bytes or 0) <= self.budget_bytes
 
-        notes = [f"{module} runs in {count} chunks." for module, count in self.split.items()]
-        return page_text(self._drawn, control=SEARCH, about=about, notes=notes)
+    def to_json(self) -> Document:
+        public = {each.name: getattr(self, each.name) for each in fields(self) if not each.name.startswith("_")}
+        return {"fits": self.fits, **public}
 
     def save_html(self, path: StrPath) -> None:
-        if self._largest is None:
+        from ...analysis.estimate_text import choices_table
+        from ...analysis.page.step import step_page
+
+        if self._largest is None or self._state is None:
             raise PlannerError(f"{path}: there is no plan to draw. {self._outcome()}")
-        write_text(path, self.page_text([(f"{self._how.capitalize()} peak", format_bytes(self.peak_bytes or 0))]))
+        reported = self.eager_peak_bytes or 0, self.peak_bytes or 0, self.highest_peak_bytes or 0
+        curves = curves_of(self._drawn, self._largest, self._state, *reported)
+        size = self._spelled(*(curve.peak_bytes for curve in curves))
+        data = {
+            **self.to_json(),
+            "time_us": self.step_time_us,
+            "baseline": {"peak_bytes": self.eager_peak_bytes},
+            "about": [("Model", self.setup), ("Device", self.device), ("Optimizer", self.optimizer or "none seen")],
+            "headline": self._verdict(),
+            "figures": [(label, figure, "") for label, figure in self._figures().items()],
+            "verdicts": [(self._outcome(), ""), (self._steps(), "")],
+            "assumptions": list(self._assumptions()),
+            "axis": "share",
+            "axis_note": "Both charts show the largest step so far. Time is a share of what it takes without a plan.",
+        }
+        tables = {"choices": choices_table(self.recomputed, self.split)}
+        write_text(path, step_page(self.name, data, curves, [size[curve.peak_bytes] for curve in curves], tables))
+
+    def _spelled(self, *more: int) -> dict[int, str]:
+        own = self.budget_bytes, self.peak_bytes, self.highest_peak_bytes, self.eager_peak_bytes
+        sizes = [*(size for size in own if size is not None), *more]
+        return dict(zip(sizes, bytes_apart(*sizes), strict=True))
+
+    def _figures(self) -> dict[str, str]:
+        sizes = {
+            "Budget": self.budget_bytes,
+            f"Peak, latest step ({self._how})": self.peak_bytes,
+            "Peak, any step": self.highest_peak_bytes,
+            "Peak without a plan (modelled)": self.eager_peak_bytes,
+        }
+        figures = {label: self._spelled()[size] for label, size in sizes.items() if size is not None}
+        if self.step_time_us is not None:
+            figures["Step time (measured)"] = format_time(self.step_time_us)
+            figures["Time spent on planning"] = format_time(self.planning_time_us)
+        return figures
+
+    def _verdict(self) -> tuple[str, str] | None:
+        """A sentence, and its colour."""
+        if self.budget_bytes is None or self.peak_bytes is None:
+            return None
+        if self.fits:
+            return "Every step has stayed within the budget.", "green"
+        if self.peak_bytes <= self.budget_bytes:
+            return "The latest step stayed within the budget, but an earlier one went over it.", "yellow"
+        return "The latest step went over the budget.", "red"
+
+    def _steps(self) -> str:
+        return "Steps: " + ", ".join(f"{count:,} {mode}" for mode, count in self.steps.items() if count)
+
+    def _assumptions(self) -> Iterator[str]:
+        yield "The budget covers all that a step holds on this device, up to the end of the optimizer's update."
+        if not self.is_peak_measured:
+            yield "The latest peak is modelled, from the bytes that the step held and the temporaries of its record."
+        yield "The peak without a plan, the charts and the added time are modelled from a recorded step."
+        if self._state and self._state.set_aside:
+            set_aside = format_bytes(self._state.set_aside)
+            yield f"{set_aside} is set aside, for the reserve and for any optimizer that has yet to step."
 
     @property
     def _how(self) -> str:
@@ -73,17 +148,10 @@ class Report:
         return f"Recomputing adds {self.plan.added_time:.1%} time to the largest step (modelled){gap}."
 
     def __repr__(self) -> str:
-        sizes = {
-            "Budget": self.budget_bytes,
-            f"Peak, latest step ({self._how})": self.peak_bytes,
-            "Peak, any step": self.highest_peak_bytes,
-            "Peak without a plan (modelled)": self.eager_peak_bytes,
-        }
-        lines = [f"{label:32}{format_bytes(size):>12}" for label, size in sizes.items() if size is not None]
-        if self.step_time_us is not None:
-            lines.append(f"{'Step time (measured)':32}{format_time(self.step_time_us):>12}")
-            lines.append(f"{'Time spent on planning':32}{format_time(self.planning_time_us):>12}")
-            lines.append("Steps: " + ", ".join(f"{count:,} {mode}" for mode, count in self.steps.items() if count))
+        lines = [f"{self.name} on {self.device}{f', with {self.optimizer}' * bool(self.optimizer)}"]
+        lines += [f"{label:32}{figure:>12}" for label, figure in self._figures().items()]
+        lines += [self._steps()] * (self.step_time_us is not None)
+        lines += [verdict[0]] if (verdict := self._verdict()) else []
         lines.append(self._outcome())
         rows = [f"  {format_bytes(size):>12}  {module}" for module, size in self.recomputed.items()]
         if rows:
@@ -124,6 +192,50 @@ def report_of(runtime: Runtime) -> Report:
         1e6 * median(times_s) if times_s else None,
         1e6 * (runtime.planning_s + (room.planning_s if room else 0.0)),
         {mode.value: runtime.steps_by_mode[mode] for mode in Mode},
+        " and ".join(type(model).__name__ for reference in runtime.models if (model := reference()) is not None),
+        _setup_of(runtime),
+        _device_of(runtime),
+        _optimizer_of(runtime),
         largest,
         room.costs if room else None,
+        _state_of(runtime),
     )
+
+
+def _setup_of(runtime: Runtime) -> str:
+    with compat.overrides_off():
+        weights = [weight for weight in runtime.state.weights if not is_lazy(weight)]
+        types = " and ".join(sorted({str(weight.dtype).removeprefix("torch.") for weight in weights}))
+        trained = sum(weight.numel() for weight in weights if weight.requires_grad)
+    return f"{trained:,} trained weights{f', {types}' * bool(types)}{', no splitting' * (not runtime.options.split)}"
+
+
+def _device_of(runtime: Runtime) -> str:
+    where = runtime.shared.device.torch_device if runtime.shared else resident.device_of(runtime.state.weights)
+    card = None if where.type in ("cpu", "meta") else rates(where)
+    return f"{where} ({card.name})" if card else str(where)
+
+
+def _optimizer_of(runtime: Runtime) -> str | None:
+    """Those that have stepped, or else the one that `apply` was told of."""
+    known = list(runtime.state.optimizers) or filter(None, [runtime.state.announced])
+    return " and ".join(dict.fromkeys(each if isinstance(each, str) else type(each).__name__ for each in known)) or None
+
+
+def _state_of(runtime: Runtime) -> StateSizes | None:
+    if runtime.shared is None:
+        return None
+    state, where = runtime.state, runtime.shared.device.torch_device
+
+    def size(tensors: Iterable[Any]) -> int:
+        storages = (tensor.untyped_storage() for tensor in resident.local_tensors(tensors, where))
+        return sum({compat.storage_key(storage): storage.nbytes() for storage in storages}.values())
+
+    with compat.overrides_off():
+        return StateSizes(
+            size([*state.weights, *state.buffers]),
+            size(tensor for optimizer in state.optimizers for tensor in resident.optimizer_state(optimizer)),
+            state.gradient_bytes(where),
+            max(state.optimizers.values(), default=0),
+            runtime.set_aside_bytes,
+        )

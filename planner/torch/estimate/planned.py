@@ -4,7 +4,7 @@ from __future__ import annotations
 
 import warnings
 from collections.abc import Iterator
-from contextlib import ExitStack, contextmanager, suppress
+from contextlib import ExitStack, contextmanager
 from typing import Any
 
 import torch
@@ -19,7 +19,7 @@ from ..eager.device import RuntimeDevice
 from ..eager.modes import Mode
 from ..eager.op_calls import OpCall
 from ..eager.op_info import OpInfo
-from ..eager.report import report_of
+from ..eager.report import Report, report_of
 from ..eager.runtime import Options, Runtime
 from .step import TracedStep, WeightlessStep
 
@@ -58,17 +58,23 @@ class ModelledCard(RuntimeDevice):
         return made
 
 
-def record_planned(step: WeightlessStep, budget_bytes: int) -> tuple[TracedStep, bool]:
-    """The steps up to the first that follows a plan, and True. If no plan fits, those until that is known."""
-    with _applied(step, budget_bytes) as runtime:
-        return _until_settled(step, runtime)
+def record_planned(step: WeightlessStep, budget_bytes: int, ceiling_bytes: float) -> tuple[TracedStep, Report | None]:
+    """The steps up to the first that follows a plan, and their report.
 
-
-def page_of(step: WeightlessStep, budget_bytes: int) -> str:
-    """The plan's page, from steps of its own."""
+    There is no report once the runtime refuses the budget, or a step has gone over the ceiling.
+    """
     with _applied(step, budget_bytes) as runtime:
-        _until_settled(step, runtime)
-        return report_of(runtime).page_text([("Card", step.recorder.device.name)])
+        traced = step.run()
+        try:
+            for _ in range(_MOST_STEPS - 1):
+                if traced.trace.peak_bytes() > ceiling_bytes:
+                    return traced, None
+                traced = step.run()
+                if runtime.open is not None and runtime.open.step.meter.mode in (Mode.PLANNED, Mode.EAGER):
+                    break
+        except BudgetError:
+            return traced, None
+        return traced, report_of(runtime)
 
 
 def record_careful(step: WeightlessStep) -> TracedStep:
@@ -76,17 +82,6 @@ def record_careful(step: WeightlessStep) -> TracedStep:
     with _applied(step, None) as runtime:
         runtime.most_chunks_in_blocks, runtime.keeps_block_inputs = _MOST_CHUNKS_IN_BLOCKS, True
         return step.run()
-
-
-def _until_settled(step: WeightlessStep, runtime: Runtime) -> tuple[TracedStep, bool]:
-    traced = step.run()
-    with suppress(BudgetError):
-        for _ in range(_MOST_STEPS - 1):
-            traced = step.run()
-            if runtime.open is not None and runtime.open.step.meter.mode in (Mode.PLANNED, Mode.EAGER):
-                break
-        return traced, True
-    return traced, False
 
 
 @contextmanager

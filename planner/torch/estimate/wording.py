@@ -2,7 +2,6 @@
 
 from __future__ import annotations
 
-import json
 from collections.abc import Iterator
 
 import torch
@@ -18,7 +17,26 @@ _LOADING = {
 }
 
 
-def assumptions(columns: Columns, unfused: set[str]) -> Iterator[str]:
+def setup(columns: Columns) -> str:
+    """The model's class, and what was asked of it besides its sizes and its optimizer."""
+    options, question, step = columns.options, columns.question, columns.step
+    autocast = str(step.example.autocast).removeprefix("torch.")
+    parts = {
+        type(step.model).__name__: True,
+        f"in {options.dtype}": options.dtype,
+        f"LoRA of rank {options.lora}": options.lora,
+        f"{options.quantize} weights": options.quantize,
+        "float32 master weights": options.master_weights,
+        f"autocast to {autocast}": step.example.autocast,
+        "TF32": question.tf32,
+        f"sharded over {step.cards} cards": step.cards > 1,
+        "accumulated gradients": question.accumulate,
+        "no splitting": not question.split,
+    }
+    return ", ".join(part for part, applies in parts.items() if applies)
+
+
+def assumptions(columns: Columns, unfused: set[str], has_fused_loss: bool) -> Iterator[str]:
     step, question, device = columns.step, columns.question, columns.question.rates
     types = {weight.dtype for weight in step.weights if weight.is_floating_point()}
     names = " and ".join(sorted(str(dtype).removeprefix("torch.") for dtype in types))
@@ -32,6 +50,9 @@ def assumptions(columns: Columns, unfused: set[str]) -> Iterator[str]:
         yield "The step keeps only the loss of the model's outputs."
     else:
         yield "The model returns no loss, so each output gets a gradient, and the loss's own memory is not counted."
+    if has_fused_loss:
+        layers = " checkpoints every layer too, and" * bool(step.layers)
+        yield f"The column with a fused loss{layers} makes the logits a chunk at a time, as Liger-Kernel does."
     if not step.model.training:
         yield "The model is in eval mode, so dropout is off."
     if any("expert" in name.lower() for name, _ in step.model.named_parameters()):
@@ -64,7 +85,8 @@ def _about_optimizer(columns: Columns) -> Iterator[str]:
         yield "Its state is in 16 bits, as the weights are. --master-weights makes both float32."
 
 
-def code(columns: Columns) -> Iterator[str]:
+def code(columns: Columns, given_bytes: int | None) -> Iterator[str]:
+    """`given_bytes` is the budget for `apply`, if it must be less than the one that was asked for."""
     step, question, options = columns.step, columns.question, columns.options
     half = next((weight.dtype for weight in step.weights if weight.dtype in _HALVES), torch.float32)
     if question.rates.tf32:
@@ -74,7 +96,7 @@ def code(columns: Columns) -> Iterator[str]:
     if options.master_weights and not options.lora:
         yield "model = model.float()"
     if options.lora:
-        config = f"r={options.lora}, target_modules={json.dumps(step.setup.lora_targets)}"
+        config = f"r={options.lora}, target_modules={_literal(step.setup.lora_targets)}"
         yield f"model = peft.get_peft_model(model, peft.LoraConfig({config}))"
     if step.cards > 1:
         policy = f", mp_policy=MixedPrecisionPolicy({half}, torch.float32)" * options.master_weights
@@ -82,22 +104,24 @@ def code(columns: Columns) -> Iterator[str]:
             path.rpartition(".")[0] for path, part in step.model.named_modules() if part in step.layers
         )
         units = "".join(
-            f"*model.get_submodule({json.dumps((_PEFT_PREFIX * bool(options.lora) + path).rstrip('.'))}), "
+            f"*model.get_submodule({_literal((_PEFT_PREFIX * bool(options.lora) + path).rstrip('.'))}), "
             for path in lists
         )
         yield f"for unit in [{units}model]: fully_shard(unit{policy})"
     if step.example.autocast:
         yield f'# Call the model under torch.autocast("cuda", {step.example.autocast}).'
     arguments = {
-        "budget": None
-        if question.budget is None and not columns.headroom_bytes
-        else columns.budget_bytes - columns.headroom_bytes,
+        "budget": given_bytes or (None if question.budget is None else columns.budget_bytes),
         "optimizer": question.optimizer,
         "split": None if question.split else False,
     }
-    spelled = (
-        f", {name}={json.dumps(item) if isinstance(item, str) else item}"
-        for name, item in arguments.items()
-        if item is not None
-    )
+    spelled = (f", {name}={_literal(item)}" for name, item in arguments.items() if item is not None)
     yield f"model = planner.torch.apply(model{''.join(spelled)})"
+
+
+def _literal(item: object) -> str:
+    """As Python source that survives any terminal, with double quotes where they will do."""
+    if isinstance(item, list):
+        return f"[{', '.join(map(_literal, item))}]"
+    text = ascii(item)
+    return f'"{text[1:-1]}"' if isinstance(item, str) and '"' not in item else text

@@ -30,7 +30,7 @@ def test_a_budget_that_eager_meets_recomputes_nothing_and_ends_with_no_mode():
     assert planner.torch.report(ours.model).recomputed == {}
 
 
-def test_the_report_has_the_measured_peak_and_a_verified_plan_with_its_bound(caplog, tmp_path):
+def test_the_report_has_the_measured_peak_and_a_verified_plan_with_its_bound(caplog):
     eager = train(Stack(), step, given_bytes=X.nbytes)
     with caplog.at_level(logging.INFO, "recompute"):
         ours = train(Stack(), step, "60%", given_bytes=X.nbytes)
@@ -41,8 +41,6 @@ def test_the_report_has_the_measured_peak_and_a_verified_plan_with_its_bound(cap
     assert report.plan.lower_bound_us <= report.plan.time_us < 1.05 * report.plan.lower_bound_us
     assert "layers.*.2" in str(report)
     assert len(caplog.records) == 1
-    report.save_html(tmp_path / "step.html")
-    assert "Modelled peak" in (tmp_path / "step.html").read_text()
 
 
 def test_an_activation_that_the_program_still_holds_is_not_made_a_second_time():
