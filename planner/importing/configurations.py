@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import re
 from collections.abc import Iterator
+from contextlib import contextmanager
 from typing import Any
 
 from ..support.documents import Document
@@ -26,12 +27,27 @@ _RANGES = {
 
 
 def library_of(config: Document) -> str | None:
-    return next((library for library, key in _KEYS.items() if key in config), None)
+    """A configuration for transformers that has lost its "model_type" is still one, and is told so."""
+    otherwise = None if config.keys().isdisjoint(("architectures", "hidden_size")) else "transformers"
+    return next((library for library, key in _KEYS.items() if key in config), otherwise)
 
 
 def model_kind(config: Document) -> str:
     """Such as "llama" or "UNet2DModel"."""
-    return str(config[_KEYS[library_of(config) or ""]])
+    return str(config.get(_KEYS[library_of(config) or ""]))
+
+
+@contextmanager
+def unknown_words_named(config: Document, source: str) -> Iterator[None]:
+    """Libraries look a setting such as "hidden_act" up in a table, and then fail with no word of where it stood."""
+    try:
+        yield
+    except (AttributeError, KeyError) as error:
+        word = error.name if isinstance(error, AttributeError) else next(iter(error.args), None)
+        places = [f"{place}{key}" for place, part in _parts(config, "") for key, item in part.items() if item == word]
+        if not (places and isinstance(word, str)):
+            raise
+        raise InputError(f"{source}: {quote(places[0])} is {quote(word)}, which is not known") from None
 
 
 def check_sizes(config: Document, source: str) -> None:

@@ -7,7 +7,7 @@ from dataclasses import dataclass, replace
 from math import ceil
 from typing import Any
 
-from ..support.errors import InputError, quote
+from ..support.errors import InputError
 
 FP8_CAPABILITY = 8.9  # below it, transformers unpacks FP8 weights as it loads them
 
@@ -63,9 +63,7 @@ def configured_quantization(config: Mapping[str, Any]) -> Quantization | None:
         lists = ("llm_int8_skip_modules", "modules_to_not_convert", "skip_modules")
         return scheme and replace(scheme, skipped=tuple(str(name) for key in lists for name in config.get(key) or ()))
     except (TypeError, ValueError):
-        raise InputError(
-            f'"quantization_config" has a size or a list of modules that makes no sense for {quote(method_of(config))}'
-        ) from None
+        raise InputError('"quantization_config" has a size, a type or a list of modules that makes no sense') from None
 
 
 def _scheme(method: str, config: Mapping[str, Any]) -> Quantization | None:
@@ -73,6 +71,8 @@ def _scheme(method: str, config: Mapping[str, Any]) -> Quantization | None:
         # Double quantization stores a byte for each scale, and a float32 for each 256 of those.
         scale_bytes = 1 + 4 / 256 if config.get("bnb_4bit_use_double_quant") else 4
         compute_dtype = str(config.get("bnb_4bit_compute_dtype") or "float32").removeprefix("torch.")
+        if compute_dtype not in ("bfloat16", "float16", "float32"):
+            raise ValueError(compute_dtype)
         return replace(SCHEMES["nf4"], scale_bytes=scale_bytes, compute_dtype=compute_dtype)
     if method == "bitsandbytes":
         return None if config.get("llm_int8_has_fp16_weight") else SCHEMES["int8"]

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import re
 import warnings
 from collections import defaultdict
 from collections.abc import Collection, Sequence
@@ -38,7 +39,7 @@ def add_adapters(
         try:
             config = peft.LoraConfig(**settings | {"target_modules": targets, "init_lora_weights": False})
             peft.inject_adapter_in_model(config, model)
-        except (TypeError, ValueError) as error:
+        except (TypeError, ValueError, re.error) as error:
             raise InputError(f"peft cannot adapt those modules: {' '.join(str(error).split())[-300:]}") from None
     for path, weight in model.named_parameters():
         if "lora_" in path:

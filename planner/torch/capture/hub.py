@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 import os
-from typing import Any
+from typing import Any, NamedTuple
 
 from ...formats.text import read_json
 from ...importing.configurations import check_sizes, library_of
@@ -12,17 +12,19 @@ from ...importing.user_code import cause_of
 from ...support.documents import Document
 from ...support.errors import InputError, at, quote
 
-ADAPTER = "recompute_adapter"  # the key under which a base model's configuration carries its adapter's
+
+class Resolved(NamedTuple):
+    config: Document  # of the model to build
+    adapter: Document | None = None
 
 
-def resolved(source: str, config: Document | None) -> Document:
-    """The configuration of the model to build. `config` is the content of a file, or None for a name on the hub."""
+def resolved(source: str, config: Document | None) -> Resolved:
+    """`config` is the content of a file, or None for a name on the hub."""
     is_local = config is not None
     config = _downloaded(source) if config is None else config
-    if library_of(config) == "peft":
-        config = _base_of(config, source, is_local) | {ADAPTER: config}
-    check_sizes(config, source)
-    return config
+    found = Resolved(_base_of(config, source, is_local), config) if library_of(config) == "peft" else Resolved(config)
+    check_sizes(found.config, source)
+    return found
 
 
 def _base_of(adapter: Document, source: str, may_be_local: bool) -> Document:

@@ -12,7 +12,7 @@ from typing import Any
 import torch
 import transformers
 
-from ...importing.configurations import MOST_MODULES, library_of
+from ...importing.configurations import MOST_MODULES, library_of, unknown_words_named
 from ...importing.options import SETUPS, ImportOptions
 from ...importing.user_code import failures_explained
 from ...support.documents import Document
@@ -35,7 +35,7 @@ _ADAPTER_TASKS = {
 
 
 def build_example(
-    source: str, content: Document | None, options: ImportOptions, will_get_images: bool = False
+    source: str, content: Document | hub.Resolved | None, options: ImportOptions, will_get_images: bool = False
 ) -> Example:
     """The model with fresh weights, in training mode. A vision-language model gets its text alone."""
     if options.images:
@@ -43,17 +43,22 @@ def build_example(
     options.refuse_all_but(_OPTIONS, source, "this model")
     transformers.logging.set_verbosity_error()
     replaced: list[str] = []
-    content = without_code(hub.resolved(source, content), replaced)
+    found = content if isinstance(content, hub.Resolved) else hub.resolved(source, content)
+    config, adapter = without_code(found.config, replaced), found.adapter
     assumed = [f"the configuration asks for {name}, and PyTorch's own kernels stand in for it." for name in replaced]
-    adapter = content.pop(hub.ADAPTER, None)
     lead = "no model can be built from this configuration: "
-    with failures_explained(source, lead), hub_switched_off(source), _modules_limited(source):
-        if library_of(content) == "diffusers":
-            model, dtype = diffusion.built_model(source, content, options.dtype)
+    with (
+        failures_explained(source, lead),
+        hub_switched_off(source),
+        _modules_limited(source),
+        unknown_words_named(config, source),
+    ):
+        if library_of(config) == "diffusers":
+            model, dtype = diffusion.built_model(source, config, options.dtype)
             inputs = diffusion.denoising_inputs(model, source, options.image_size, assumed)
         else:
-            content = _for_transformers(source, content, adapter)
-            model, dtype = model_classes.built_model(source, content, options.dtype, assumed)
+            config = _for_transformers(source, config, adapter)
+            model, dtype = model_classes.built_model(source, config, options.dtype, assumed)
             inputs = task_inputs(model, source, options.image_size)
     if options.image_size and not (inputs.has_images or (will_get_images and takes_images_with_text(model))):
         raise InputError(f"{source}: --image-size does not apply to a model that is given no image.")
@@ -73,7 +78,7 @@ def build_example(
         autocast=options.autocast and getattr(torch, options.autocast),
         fill_inputs=partial(_fill, kwargs, vocab_size),
         assumed=tuple(dict.fromkeys(assumed)),
-        adapter=adapter and lora_settings(adapter),
+        adapter=adapter and lora_settings(adapter, source),
         has_made_up_inputs=True,
     )
 
@@ -152,7 +157,6 @@ def caveats(example: Example, options: ImportOptions) -> list[str]:
         f"transformers has no fused attention for {kind}.": (
             getattr(config, "_attn_implementation", None) == "eager" and hasattr(config, "num_attention_heads")
         ),
-        f"{kind} is imported without a loss: each of its outputs gets a gradient.": not example.loss_only,
         "the model is given text only, so its image encoder does not run.": (
             hasattr(config, "vision_config") and "pixel_values" not in example.kwargs
         ),

@@ -30,9 +30,13 @@ def built_model(source: str, content: Document, dtype_name: str | None, assumed:
     stated = getattr(config, "dtype", None) or getattr(config.get_text_config(), "dtype", None)
     unstated = torch.bfloat16 if method in ("fp8", "mxfp4") else torch.float32  # those two unpack to bfloat16
     dtype = getattr(torch, dtype_name) if dtype_name else stated or unstated
+    if dtype not in (torch.bfloat16, torch.float16, torch.float32, torch.float64):
+        raise InputError(f"{source}: weights of the type {quote(dtype)} cannot be trained. Name another with --dtype.")
     model_class, text = _model_class(config, source, assumed), config.get_text_config()
     if text is not config and model_class.config_class is type(text):  # the language model of a larger one
         config, text.quantization_config = text, quantization
+    if model_class.__name__.endswith("SequenceClassification") and getattr(text, "pad_token_id", 0) is None:
+        text.pad_token_id = 0  # a decoder classifies no batch without one, so its trainer sets it
     model = model_class._from_config(config, dtype=dtype)
     if method:
         unstack_experts(model, method)
@@ -63,7 +67,11 @@ def for_timm(source: str, content: Document) -> Document:
 
 def _configuration(source: str, content: Document) -> Any:
     kind = content.get("model_type")
-    if not isinstance(kind, str) or kind not in transformers.CONFIG_MAPPING:
+    if not (isinstance(kind, str) and kind):
+        raise InputError(f'{source}: "model_type" must name a family of models, such as "llama"')
+    if not isinstance(content.get("quantization_config") or {}, dict):
+        raise InputError(f'{source}: "quantization_config" must be an object')
+    if kind not in transformers.CONFIG_MAPPING:
         hint = suggest(str(kind), transformers.CONFIG_MAPPING.keys())
         raise InputError(
             f"{source}: transformers {transformers.__version__} has no model type {quote(kind)}.{hint} "

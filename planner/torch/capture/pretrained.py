@@ -25,7 +25,8 @@ def import_pretrained(source: str, config: Document | None, options: dict[str, A
     name = source if config is None else Path(source).stem
     document = import_example(example, chosen, model_kind(config) if config and name == "config" else name)
     meta = document["meta"]
-    if caveats := huggingface.caveats(example, chosen):
+    no_loss = f"{type(example.model).__name__} is imported without a loss: each of its outputs gets a gradient."
+    if caveats := huggingface.caveats(example, chosen) + [no_loss] * (not example.loss_only):
         meta.setdefault("warnings", []).extend(caveats)
     # Rotary positions have no table to run out of, and people do train past their stated length.
     longest = huggingface.longest_seq(example.model.config)

@@ -6,7 +6,27 @@ from typing import Any
 
 import torch
 
-from ...importing.quantization import Quantization
+from ...importing.quantization import Quantization, configured_quantization
+
+
+class UnpackedLinear(torch.nn.Linear):  # type: ignore[misc]
+    """Takes the place of one of bitsandbytes's own layers, which need their weights, until adapters have been added."""
+
+    def __init__(self, loaded: Any) -> None:
+        state = getattr(loaded.weight, "quant_state", None)
+        dtype = getattr(state, "dtype", torch.float16)
+        super().__init__(loaded.in_features, loaded.out_features, loaded.bias is not None, "meta", dtype)
+        self.requires_grad_(False)
+        stated = {
+            "load_in_4bit": hasattr(loaded, "compute_dtype"),
+            "bnb_4bit_use_double_quant": getattr(state, "nested", False),
+            "bnb_4bit_compute_dtype": getattr(loaded, "compute_dtype", None) or dtype,
+        }
+        self.scheme = configured_quantization(stated)
+
+    @staticmethod
+    def is_needed_for(module: Any) -> bool:
+        return isinstance(module, torch.nn.Linear) and type(module).__module__.startswith("bitsandbytes.")
 
 
 class QuantizedLinear(torch.nn.Module):  # type: ignore[misc]

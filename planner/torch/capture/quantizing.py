@@ -3,17 +3,15 @@
 from __future__ import annotations
 
 import re
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
 from fnmatch import fnmatchcase
 from typing import Any
-
-import torch
 
 from ...importing.quantization import Quantization
 from ...support.names import listed
 from ...support.units import format_bytes
-from .linear_layers import is_only_a_product
-from .quantized import QuantizedLinear
+from .linear_layers import has_own_forward, is_only_a_product
+from .quantized import QuantizedLinear, UnpackedLinear
 
 _TEXT_LAYER = re.compile(r"(?!.*(?:vision|visual|audio)).*\.\d+\.")
 
@@ -27,12 +25,9 @@ def quantize(model: Any, scheme: Quantization, layers: dict[str, Any], stored_by
         return not is_skipped and (not scheme.only_text_layers or bool(_TEXT_LAYER.match(path)))
 
     chosen = {id(layer): layer for path, layer in layers.items() if is_covered(path) and is_only_a_product(layer)}
-    for parent in list(model.modules()):
-        for name, layer in list(parent.named_children()):
-            if id(layer) in chosen:
-                setattr(parent, name, QuantizedLinear(layer, scheme))
+    replace_layers(model, lambda layer: QuantizedLinear(layer, scheme) if id(layer) in chosen else None)
     yield f"{len(chosen)} linear layers are frozen in {scheme.name}, and unpacked one at a time in each pass."
-    subclassed = [layer for layer in chosen.values() if torch.nn.Linear in type(layer).__mro__[1:]]
+    subclassed = [layer for layer in chosen.values() if has_own_forward(layer)]
     if subclassed:
         kinds = listed(sorted({type(layer).__name__ for layer in subclassed}))
         more_bytes = sum(layer.weight.nbytes - sum(scheme.sizes(*layer.weight.shape)) for layer in subclassed)
@@ -47,6 +42,26 @@ def quantize(model: Any, scheme: Quantization, layers: dict[str, Any], stored_by
     if experts:
         fate = "count at their packed size" if scheme.covers_experts else f"are not quantized by {scheme.name}"
         yield f"The experts' stacked weights {fate}."
+
+
+def pack_again(model: Any) -> bool:
+    """Whether the model was loaded with bitsandbytes's layers, which now have their stand-ins."""
+
+    def packed(layer: Any) -> Any:
+        return QuantizedLinear(layer, layer.scheme) if isinstance(layer, UnpackedLinear) and layer.scheme else None
+
+    return replace_layers(model, packed)
+
+
+def replace_layers(model: Any, replacement: Callable[[Any], Any]) -> bool:
+    """Whether it gave one for any module."""
+    places = [
+        (parent, name, replacement(layer)) for parent in model.modules() for name, layer in parent.named_children()
+    ]
+    for parent, name, layer in places:
+        if layer is not None:
+            setattr(parent, name, layer)
+    return any(layer is not None for _, _, layer in places)
 
 
 def _never_quantized(model: Any) -> list[str]:

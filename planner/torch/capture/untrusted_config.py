@@ -23,7 +23,7 @@ _CODE_KEYS = ("auto_map", "custom_pipelines", "checkpoint_path")
 _LORA_KEYS = (
     *("r", "rank_pattern", "lora_dropout", "bias", "lora_bias", "use_dora", "trainable_token_indices"),
     *("target_modules", "target_parameters", "exclude_modules", "modules_to_save"),
-    *("layers_to_transform", "layers_pattern", "layer_replication"),
+    *("layers_to_transform", "layers_pattern"),
 )
 
 
@@ -40,8 +40,16 @@ def without_code(item: Any, replaced: list[str]) -> Any:
     }
 
 
-def lora_settings(adapter: dict[str, Any]) -> dict[str, Any]:
+def lora_settings(adapter: dict[str, Any], source: str) -> dict[str, Any]:
     """The arguments for peft's LoraConfig that an adapter_config.json may choose."""
+    if adapter.get("layer_replication"):
+        raise InputError(f'{source}: "layer_replication" is not modelled. Build this model in a script.')
+    targets = adapter.get("target_modules") or ""
+    if not (isinstance(targets, str | list) and all(isinstance(name, str) for name in targets)):
+        raise InputError(f'{source}: "target_modules" must be a pattern or a list of names')
+    for key, kind in (("r", int), ("lora_dropout", int | float)):
+        if not isinstance(adapter.get(key) or 0, kind):
+            raise InputError(f"{source}: {quote(key)} must be a number, not {quote(adapter[key])}")
     return {"r": 8} | {key: adapter[key] for key in _LORA_KEYS if adapter.get(key)}
 
 

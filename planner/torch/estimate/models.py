@@ -14,6 +14,8 @@ from ...importing.user_code import Script, failures_explained
 from ...support.documents import Document
 from ...support.errors import InputError, require
 from ..capture.example import Example
+from ..capture.quantized import UnpackedLinear
+from ..capture.quantizing import pack_again, replace_layers
 from ..capture.setups import Setup, set_up
 from ..capture.unallocated import CudaMeans, construction
 from .cuda import CAPABILITY
@@ -40,6 +42,10 @@ class Models:
             example = _on_meta(example)
             with torch.device("meta"), Weightless():
                 setup = set_up(example, options, capability=CAPABILITY.get())
+                if pack_again(setup.example.model):
+                    setup.notes.append(
+                        "The layers of bitsandbytes are frozen, and unpacked one at a time in each pass."
+                    )
         setup.notes += notes
         self._latest = None if has_sizes else (unsized, setup)
         return setup
@@ -50,11 +56,11 @@ def pretrained_models(source: str, config: Document | None, name: str) -> Models
     from ..capture import hub, huggingface
     from .images import with_images
 
-    config = hub.resolved(source, config)
+    found = hub.resolved(source, config)
 
     def build(options: ImportOptions) -> tuple[Example, list[str], bool]:
         with torch.device("meta"), Weightless():
-            example = huggingface.build_example(source, config, replace(options, images=None), will_get_images=True)
+            example = huggingface.build_example(source, found, replace(options, images=None), will_get_images=True)
         with Weightless():
             example = with_images(_on_meta(example), options)
         return example, [_as_sentence(note) for note in huggingface.caveats(example, options)], False
@@ -91,6 +97,7 @@ def live_models(model: Any, inputs: Any) -> Models:
 
 
 def _on_meta(example: Example) -> Example:
+    replace_layers(example.model, lambda layer: UnpackedLinear(layer) if UnpackedLinear.is_needed_for(layer) else None)
     stand_ins = _stand_ins(example.model)
     for module in example.model.modules():
         named = (
@@ -104,9 +111,10 @@ def _on_meta(example: Example) -> Example:
 
 
 def _stand_ins(model: Any) -> dict[int, Any]:
-    """By the id of each weight and buffer. A buffer's contents may steer the model's code, and a weight's never do."""
+    """By id, for each weight, buffer and packed layer. Only a buffer's contents may steer the model's code."""
     weights = {
         id(weight): torch.nn.Parameter(torch.empty_like(weight, device="meta"), weight.requires_grad)
         for weight in model.parameters()
     }
-    return weights | {id(buffer): on_meta(buffer) for buffer in model.buffers()}
+    packed = {id(layer): UnpackedLinear(layer) for layer in model.modules() if UnpackedLinear.is_needed_for(layer)}
+    return weights | packed | {id(buffer): on_meta(buffer) for buffer in model.buffers()}

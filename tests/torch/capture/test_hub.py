@@ -66,7 +66,7 @@ def our_hub(endpoint, tmp_path, monkeypatch):
 
 
 def test_an_adapter_leads_to_its_base_model_also_offline(monkeypatch):
-    expected = BASE | {hub.ADAPTER: FILES["maker/tuned/adapter_config.json"]}
+    expected = (BASE, FILES["maker/tuned/adapter_config.json"])
     assert hub.resolved("maker/tuned", None) == expected
     monkeypatch.setattr("huggingface_hub.constants.HF_HUB_OFFLINE", True)
     assert hub.resolved("maker/tuned", None) == expected
@@ -75,7 +75,7 @@ def test_an_adapter_leads_to_its_base_model_also_offline(monkeypatch):
 
 
 def test_a_pipeline_leads_to_its_denoiser():
-    assert hub.resolved("maker/pipeline", None) == {"_class_name": "FluxTransformer2DModel"}
+    assert hub.resolved("maker/pipeline", None).config == {"_class_name": "FluxTransformer2DModel"}
 
 
 @pytest.mark.parametrize(

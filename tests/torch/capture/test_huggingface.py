@@ -82,6 +82,21 @@ def test_another_class_never_stands_in_unsaid(stated, built, is_said):
     assert any(stated in note and built in note for note in example.assumed) == is_said
 
 
+@pytest.mark.parametrize(
+    ("setting", "cause"),
+    [
+        ({"hidden_act": "silo"}, '"hidden_act" is "silo", which is not known'),
+        ({"torch_dtype": "float17"}, '"torch_dtype" is "float17", which is not known'),
+        ({"torch_dtype": "int8"}, "cannot be trained"),
+        ({"model_type": None}, '"model_type" must name a family'),
+        ({"hidden_size": 33}, "no model can be built from this configuration.*not a multiple"),
+    ],
+)
+def test_a_setting_that_makes_no_sense_is_named(setting, cause):
+    with pytest.raises(planner.InputError, match=cause):
+        input_shapes(TINY | {"model_type": "llama"} | setting)
+
+
 def test_image_size_is_in_pixels_also_for_a_model_of_latents():
     pytest.importorskip("diffusers")
     config = {"_class_name": "DiTTransformer2DModel", "num_layers": 1, "num_attention_heads": 1}

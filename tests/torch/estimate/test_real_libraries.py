@@ -19,6 +19,7 @@ import peft
 import torch
 import transformers
 
+import planner
 from planner.analysis.estimate import Question
 from planner.importing.options import ImportOptions
 from planner.torch import compat
@@ -198,6 +199,19 @@ def test_transformers(name, tmp_path):
         model = peft.get_peft_model(model, peft.LoraConfig(r=rank, target_modules=targets))
     real = trained(model, lambda: model(**inputs).loss, case.optimizer, inputs, tmp_path)
     assert_agree(name, modelled, real)
+
+
+@pytest.mark.parametrize("settings", [{"load_in_4bit": True}, {"load_in_8bit": True}])
+def test_live_model_that_was_loaded_quantized(settings, tmp_path):
+    pytest.importorskip("bitsandbytes")
+    model_class = saved(Case("LlamaForCausalLM", TEXT, {"dtype": "bfloat16"}), tmp_path)
+    model = model_class.from_pretrained(tmp_path, quantization_config=transformers.BitsAndBytesConfig(**settings))
+    inputs, question = text(), {"device": "100GFLOPS,10GB/s", "budget": "1TiB", "optimizer": "adamw_torch_fused"}
+    before = planner.estimate(model.train(), inputs, lora=8, **question).eager
+    model = peft.get_peft_model(model, peft.LoraConfig(r=8, target_modules="all-linear"))
+    after = planner.estimate(model, inputs, **question).eager
+    peak_bytes, *_ = trained(model, lambda: model(**inputs).loss, "adamw_torch_fused", inputs, tmp_path)
+    assert [before.allocated_bytes, after.allocated_bytes] == pytest.approx([peak_bytes] * 2, rel=0.02)
 
 
 def test_adapter(tmp_path):
