@@ -106,6 +106,8 @@ def _live(plan: Plan, live: list[Document], width: int) -> Table:
     for row in _trimmed(plan, live, _ROWS_SHOWN):
         layers = f" ({row['layers']:,})" if row.get("layers") else ""
         name = f"{row['name']} ops" if row.get("kind") == "op type" else row["name"]
+        if name.startswith("(") and row.get("source"):  # ops outside every module have no better name
+            name = shortened(f"{name} {row['source']}", room)
         add(tail(name, room - len(layers)) + layers, row)
         for part in _trimmed(plan, row.get("parts", []), _PARTS_SHOWN):
             add("  " + shortened(part["name"], room - 2), part, "dim")

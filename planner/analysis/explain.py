@@ -25,7 +25,7 @@ from ..support.units import format_bytes, format_time
 from .holdings import Holders, holdings
 from .inspection import op_at, shape_of
 from .obstacles import obstacles
-from .source_lines import lines_at_peak
+from .source_lines import lines_at_peak, with_main_lines
 
 SAVED, RECOMPUTED = "saved", "recomputed"
 _OTHER_CHOICE = {SAVED: "recompute", RECOMPUTED: "keep"}
@@ -85,7 +85,7 @@ def explain_peak(plan: Plan) -> dict[str, Any]:
         "peak_op": op_at(after, after.peak_step),
         "baseline_peak_source": _source_at_peak(before),
         "peak_source": _source_at_peak(after),
-        "live": holdings(holders, before, after),
+        "live": with_main_lines(holdings(holders, before, after), holders, before, after),
         "lines": lines_at_peak(before, after),
         "obstacles": obstacles(holders, after),
     }

@@ -125,4 +125,5 @@ def test_the_peak_and_a_value_are_told_by_line_of_code():
     found = explained(source)
     up = next(part for part in found["live"][0]["parts"] if part["name"] == "up")
     assert [(line["source"], line["bytes"]) for line in found["lines"]] == [("net.py:7", up["bytes"])]
+    assert [row["source"] for row in found["live"]][:2] == ["net.py:7", None]
     assert explained(source, "up0")["values"][0]["source"] == "net.py:7"
