@@ -11,7 +11,7 @@ from ..support.documents import Document
 from .timeline import Timeline
 
 WEIGHTS, UPDATE_TEMPORARIES = "weights", "optimizer temporaries"
-UPDATE = "the optimizer's update"
+UPDATE, OWN_CODE = "the optimizer's update", "the model's own code"
 
 
 class Moment(NamedTuple):

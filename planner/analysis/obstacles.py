@@ -3,9 +3,11 @@
 from __future__ import annotations
 
 import re
+from collections import Counter
 from collections.abc import Iterator
 from typing import Any
 
+from ..cost.optimizers import optimizer_named
 from ..ir.graph import Op
 from ..ir.optypes import base_name
 from ..memory.policy import why_not_rerun
@@ -18,18 +20,24 @@ _WORTH_SAYING = 0.03  # of the plan's peak
 _FEWEST_CLASSES = 1000  # a loss this wide is over a vocabulary
 _LOSS = re.compile("log_?softmax|cross_?entropy|nll_?loss")
 
+_FEW_TRAINED = 0.25  # of the parameters' bytes: with no more than this in gradients, most weights are frozen already
+
+_NARROW, _QUANTIZE, _SHARD = "keep them in bfloat16", "quantize frozen ones", "shard them (FSDP)"
+_FREEZE, _LEAN = "train fewer weights (LoRA)", "use an 8-bit or factored optimizer"
+_FUSE, _LOOP = "use the optimizer's fused kernel (fused=True)", "set foreach=False"
+_SPLIT_LOSS, _SPLIT_OP = "compute the loss in chunks of tokens (--split)", "run that op in chunks (--split)"
 _REMEDIES = {
-    holdings.PARAMETERS: "Keep them in bfloat16, quantize frozen ones, or shard them (FSDP).",
-    holdings.GRADIENTS: "Train fewer weights (LoRA), shard them, or step the optimizer during backward.",
-    holdings.OPTIMIZER: "Use an 8-bit or factored optimizer, train fewer weights, or shard or offload the state.",
-    "optimizer temporaries": "Use the optimizer's fused kernel (fused=True), or foreach=False.",
-    holdings.ACCUMULATED: "Train fewer weights (LoRA), or shard them.",
-    holdings.INPUTS: "Use smaller micro-batches, or a narrower type.",
-    "outputs": "Return only the loss.",
-    "logits": "Compute the loss in chunks of tokens (--split), or fuse it with the output layer.",
-    "attention scores": "Use a fused attention kernel (scaled_dot_product_attention).",
-    "largest op": "Use smaller micro-batches, or run that op in chunks (--split).",
-    "run-once results": 'Mark random ops "replayable", avoid in-place writes, or drop a --keep.',
+    holdings.PARAMETERS: (_NARROW, _QUANTIZE, _SHARD),
+    holdings.GRADIENTS: (_FREEZE, _SHARD, "step the optimizer during backward"),
+    holdings.OPTIMIZER: (_LEAN, _FREEZE, "offload the state"),
+    "optimizer temporaries": (_FUSE, _LOOP),
+    holdings.ACCUMULATED: (_FREEZE, _SHARD),
+    holdings.INPUTS: ("use smaller micro-batches", "a narrower type"),
+    "outputs": ("return only the loss",),
+    "logits": (_SPLIT_LOSS, "fuse the loss with the output layer"),
+    "attention scores": ("use a fused attention kernel (scaled_dot_product_attention)",),
+    "largest op": ("use smaller micro-batches", _SPLIT_OP),
+    "run-once results": ('mark random ops "replayable"', "avoid in-place writes", "drop a --keep"),
 }
 
 
@@ -37,11 +45,39 @@ def obstacles(holders: Holders, plan: Simulation) -> list[dict[str, Any]]:
     """Largest first. One op's operands need not be live at this plan's peak, but they limit every plan's."""
     found = [(name, size, name) for (kind, name, _), size in holders.at_peak(plan).items() if kind == "state"]
     found += [*_unavoidable_at_peak(holders, plan), *_operands(plan.problem)]
+    followed = _followed(plan.problem)
     return [
-        {"kind": kind, "bytes": size, "what": what, "remedy": _REMEDIES[kind]}
+        {"kind": kind, "bytes": size, "what": what, "remedy": _sentence(_REMEDIES[kind], followed)}
         for kind, size, what in sorted(found, key=lambda entry: -entry[1])
         if kind in _REMEDIES and size > _WORTH_SAYING * plan.figures.peak_bytes
     ]
+
+
+def _followed(problem: Problem) -> set[str]:
+    """The advice that this set-up has taken already."""
+    graph, name = problem.graph, problem.settings.optimizer
+    optimizer, by_type = optimizer_named(name) if name else None, Counter[str]()
+    for parameter in graph.parameters:
+        by_type[graph.values[parameter].dtype or ""] += problem.sizes[parameter]
+    trained_bytes = sum(problem.sizes[gradient] for gradient in graph.gradients)
+    taken = {
+        _NARROW: 2 * by_type["float32"] < by_type.total(),
+        _QUANTIZE: any("int" in dtype or "float8" in dtype for dtype in by_type),
+        _SHARD: any(base_name(op.op).startswith("all_gather") for op in graph.ops),
+        _FREEZE: trained_bytes <= _FEW_TRAINED * by_type.total(),
+        _LEAN: optimizer and re.search("[48]bit|factor", optimizer.name),
+        _LOOP: optimizer and optimizer.implementation != "foreach",
+        _SPLIT_LOSS: problem.splits,
+        _SPLIT_OP: problem.splits,
+    }
+    return {advice for advice, is_taken in taken.items() if is_taken}
+
+
+def _sentence(remedies: tuple[str, ...], followed: set[str]) -> str:
+    if not (left := [remedy for remedy in remedies if remedy not in followed]):
+        return "The usual remedies are in use already."
+    text = ", or ".join(filter(None, (", ".join(left[:-1]), left[-1])))
+    return f"{text[0].upper()}{text[1:]}."
 
 
 def _unavoidable_at_peak(holders: Holders, plan: Simulation) -> Iterator[tuple[str, int, str]]:

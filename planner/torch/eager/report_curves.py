@@ -10,14 +10,14 @@ from collections.abc import Sequence
 from dataclasses import dataclass, replace
 from itertools import pairwise
 
-from ...analysis.curves import UPDATE, UPDATE_TEMPORARIES, WEIGHTS, Curve, Held, Moment, curve_of
+from ...analysis.curves import OWN_CODE, UPDATE, UPDATE_TEMPORARIES, WEIGHTS, Curve, Held, Moment, curve_of
 from ...analysis.holdings import GRADIENTS, OPTIMIZER
 from ...analysis.timeline import Timeline
 from ...ir.optypes import base_name
 from ...pipeline.result import Plan
 from .meter import Pass
 from .modes import Mode
-from .record import AFTER, PassKey
+from .record import AFTER, PassKey, folded
 from .runtime import Finished
 from .step_plan import RESIDENT
 
@@ -74,12 +74,12 @@ def _named(title: str, timeline: Timeline, step: Finished, state: StateSizes, sc
         for each in curve.moments[start:stop]
     ]
     names = {
-        value: f"{types[op.name]}{f' in {op.scope}' * bool(op.scope)}"
+        value: (f"{types[op.name]}{f' in {op.scope}' * bool(op.scope)}", folded(op.scope) if op.scope else OWN_CODE)
         for op in graph.ops
         for value in op.outputs
         if types[op.name]
     }
-    held = [each._replace(name=names[each.name]) for each in curve.held if each.name in names]
+    held = [Held(*names[each.name], *each[2:]) for each in curve.held if each.name in names]
     # A first step runs before its optimizer has any state.
     has_state, end = timeline.sizes[RESIDENT] >= state.weights + state.optimizer, len(moments)
     held += [
@@ -98,8 +98,11 @@ def _as_eager(curve: Curve, timeline: Timeline, step: Finished, state: StateSize
         if (more_bytes := each.note.eager_peak.at(each.scale) + step.shift_bytes - max(levels[start:stop])) > 0:
             levels[start:stop] = [level + more_bytes for level in levels[start:stop]]
             held.append(Held(_UNSPLIT, _UNSPLIT, more_bytes, start, stop - 1))
+    # The report's peak without a plan has the optimizer's state throughout, even if this step ran before it was made.
+    coming_bytes = sum(each.size for each in held if each.holder == OPTIMIZER and each.first >= 0)
+    held = [each._replace(first=-1) if each.holder == OPTIMIZER else each for each in held]
     held += [Held(_SET_ASIDE, _SET_ASIDE, state.set_aside, -1, len(levels))] * bool(state.set_aside)
-    return replace(curve, live_bytes=[level + state.set_aside for level in levels], held=held)
+    return replace(curve, live_bytes=[level + coming_bytes + state.set_aside for level in levels], held=held)
 
 
 def _with_update(curve: Curve, state: StateSizes) -> Curve:

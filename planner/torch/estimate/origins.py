@@ -13,10 +13,10 @@ from typing import Any, NamedTuple
 
 import torch
 
+from ...analysis.curves import OWN_CODE
 from ...importing.user_code import is_models_code
 from .. import compat
 from ..eager import restoring
-from ..eager.record import folded
 from .step import WeightlessStep
 
 _MODULE_CALL, _STEP = torch.nn.Module.__call__.__code__, WeightlessStep.run.__code__
@@ -74,9 +74,11 @@ class Origins:
     def holder(self, place: Place) -> str:
         """Its module, down to one level within a layer, and the same for all layers."""
         if not place.module:
-            return f"the model's own code{f', {place.source}' * bool(place.source)}"
-        layer = self.layer_of(place.module)
-        return folded(".".join(place.module.split(".")[: layer.count(".") + 2]) if layer else place.module)
+            return ", ".join(filter(None, (OWN_CODE, place.source)))
+        if not (layer := self.layer_of(place.module)):
+            return place.module
+        outer = ["*" if part.isdigit() else part for part in layer.split(".")]
+        return ".".join(outer + place.module.split(".")[len(outer) :][:1])
 
     def _on_the_stack(self) -> tuple[Place | None, bool]:
         """The innermost module and line of the model's code, and whether the runtime is making values again."""
