@@ -57,18 +57,18 @@ def test_the_page_says_what_the_terminal_says(case, capsys):
 
 
 def test_the_page_has_plain_names_and_keeps_the_optimizers_state_apart(case):
-    name, found, data, _ = case
+    name, _, data, _ = case
     assert [text for text in names_shown(data) if re.search(r"_\d|stage|background", text)] == []
     eager = {holder: size for holder, size, *_ in cells(data, "modules")}
     # 2,443,136 weights of 4 bytes, and AdamW's two moments.
     assert (eager["weights"], eager["optimizer state"]) == ("9.32 MiB", "18.64 MiB")
     assert ("optimizer's update" in " ".join(data["notes"])) == ("update" in name)
     assert any(text.startswith("language_model.py:") for text in names_shown(data))
-    assert bool(data["runs"][-1]["reruns"]) == bool(found.recomputed) or not found.fits
+    assert [bool(run["reruns"]) for run in data["runs"][:3]] == [False, True, True]
 
 
 def test_asking_for_a_page_changes_no_figure(tmp_path):
-    example, question = (LanguageModel(), tokens()), {"budget": "60MiB", "split": True}
+    example, question = (LanguageModel(), tokens()), {"budget": "60MiB"}
     found = planner.estimate(*example, html=tmp_path / "page.html", **question)
-    assert found.recomputed
+    assert found.recomputed and page_data(tmp_path / "page.html")["runs"][-1]["reruns"]
     assert found == planner.estimate(*example, **question)

@@ -17,7 +17,7 @@ const row = (tag, cells, attributes = {}) => html("tr", attributes, ...cells.map
 const button = (label, action) => Object.assign(html("button", { type: "button", name: label }, label), { onclick: action });
 // A long path may wrap after each dot.
 const path = (name) => html("span", {}, ...name.split(/(?<=\.)/).flatMap((part) => [part, html("wbr", {})]));
-const told = (main, detail) => html("span", {}, main, detail ? html("small", {}, detail) : "");
+const told = (main, detail) => html("span", {}, main, ...(detail ? [" ", html("small", {}, detail)] : []));
 
 // Each cell carries its column's name, which a narrow page shows in place of the header.
 function table(node, header, rows) {

@@ -73,13 +73,12 @@ def _named(title: str, timeline: Timeline, step: Finished, state: StateSizes, sc
         for current, start, stop in _passes(timeline, step)
         for each in curve.moments[start:stop]
     ]
-    names = {
-        value: (f"{types[op.name]}{f' in {op.scope}' * bool(op.scope)}", folded(op.scope) if op.scope else OWN_CODE)
-        for op in graph.ops
-        for value in op.outputs
-        if types[op.name]
-    }
-    held = [Held(*names[each.name], *each[2:]) for each in curve.held if each.name in names]
+    makers = {value: op for op in graph.ops for value in op.outputs if types[op.name]}
+    held = [
+        each._replace(name=f"{types[op.name]} in {op.scope or OWN_CODE}", holder=folded(op.scope or OWN_CODE))
+        for each in curve.held
+        if (op := makers.get(each.name))
+    ]
     # A first step runs before its optimizer has any state.
     has_state, end = timeline.sizes[RESIDENT] >= state.weights + state.optimizer, len(moments)
     held += [

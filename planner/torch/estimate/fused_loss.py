@@ -17,6 +17,7 @@ from ...cost.kernels import STREAMING_SHARE
 from ...cost.trace import ACTIVATIONS
 from .. import compat
 from .op_costs import cost_of
+from .origins import is_under_checkpoint
 from .recorder import Recorder
 
 aten = torch.ops.aten
@@ -90,8 +91,7 @@ class FusedLoss:
         for operand in operands:  # a later layer reads it, so it only had the width of logits
             del self._logits[operand.untyped_storage()]
             self.recorder.mark([operand], ACTIVATIONS)
-        is_in_layer = (hooks := compat.saved_tensor_hooks()) and compat.is_checkpoint_hook(hooks[0])
-        if right.shape[-1] != self.classes or not _is_weight(right) or is_in_layer:
+        if right.shape[-1] != self.classes or not _is_weight(right) or is_under_checkpoint():
             return False
         self._begin(left, right, result)
         return True

@@ -35,6 +35,12 @@ class Origin(NamedTuple):
     clock_us: float  # since its step began, when it has finished
 
 
+def is_under_checkpoint() -> bool:
+    """Whether `torch.utils.checkpoint` is running its function, for the first time or again."""
+    hooks = compat.saved_tensor_hooks()
+    return bool(hooks and compat.is_checkpoint_hook(hooks[0]))
+
+
 class Origins:
     """It holds only names and numbers, and so keeps no tensor alive."""
 
@@ -55,7 +61,7 @@ class Origins:
     def note(self, op: Any, allocations: range, clock_us: float) -> None:
         place, is_restoring = self._on_the_stack()
         is_backward = compat.backward_id() != -1
-        is_rerun = is_backward and (is_restoring or place is not None)
+        is_rerun = is_backward and (is_restoring or is_under_checkpoint())
         if place is None:
             place = self._of_node() if is_backward else self._latest
             # The runtime makes a whole layer's values again when the first of its nodes asks.
