@@ -23,7 +23,7 @@ _SMALL_STATE = 0.05  # of the budget: once a card holds less, twice the cards ar
 _LEANER_OPTIMIZERS = {"adam": ("adam-fused", "adamw-8bit"), "adamw": ("adamw-fused", "adamw-8bit")}
 _NAMES = {"batch": "A smaller batch", "seq": "A shorter sequence"}
 _LEAST_SIZES = {"batch": 1, "seq": 16}
-# A search for a size ends here, once one fits. That is about two tries of a model with 32 layers.
+# Once a size fits, the search ends if another try like the last would pass this many ops. They take about ten seconds.
 _MOST_OPS = 50_000
 
 
@@ -114,16 +114,19 @@ class Changes:
         sizes = [each for each in _round_numbers(self.sizes[size]) if each >= _LEAST_SIZES[size]]
         at = max(0, bisect_right(sizes, self._guess(size, base)) - 1)
         low, high, stride, best, most_ops = -1, len(sizes), 1, None, recorder.op_count + _MOST_OPS
-        while high - low > 1 and (best is None or recorder.op_count < most_ops):
+        while high - low > 1:
+            start = recorder.op_count
             try:
                 with failures_explained(base.step.example.source):
                     run = _fitting_plan(base.changed(**{size: sizes[at]}))
                 low, high, best = (at, high, (sizes[at], run)) if run else (low, at, best)
             except InputError:  # the model cannot take so little, as when its images need more tokens
                 low = at
+            if best and 2 * recorder.op_count - start > most_ops:
+                break
             middle = (low + high) // 2
             at = max(0, high - stride) if low < 0 else min(low + stride, high - 1) if high == len(sizes) else middle
-            stride *= 3
+            stride *= 2
         if best is None:
             return None
         name, found = f"4-bit weights and {_NAMES[size].lower()}" if others else _NAMES[size], {size: best[0]}
