@@ -1,4 +1,4 @@
-"""Stock models at their real sizes on a CUDA card: `apply` at the peak of checkpointing, with and without Liger-Kernel.
+"""Stock models at their real sizes on a CUDA card: `apply` at the peak of checkpointing, Liger-Kernel or offloading.
 
     python benchmarks/real_sizes.py [WORKLOAD]...
 
@@ -41,6 +41,7 @@ class Workload:
     target: float  # our time over checkpointing's. With Liger-Kernel on both sides it is 1.
     has_lora: bool = False
     is_job: bool = False  # each step has another length, and all are timed, from the very first
+    offload: str | None = None  # then the peer is checkpointing with transformers' own `offload=True`
 
     def build(self):
         sizes = dict(zip(NAMES, self.sizes if HAS_CARD else TOY, strict=True), use_cache=False)
@@ -65,6 +66,7 @@ WORKLOADS = {
     "llama_lora": Workload("llama", LLAMA_1B, 1, 8192, 0.85, has_lora=True),
     "qwen3_full": Workload("qwen3", (1024, 3072, 28, 16, 151936), 4, 2048, 0.85),
     "bert_large": Workload("bert", (1024, 4096, 24, 16, 30522), 16, 512, 1.0),
+    "llama_host": Workload("llama", LLAMA_1B, 1, 16384, 0.85, has_lora=True, offload="32GiB"),
     "llama_job": Workload("llama", LLAMA_1B, 2, 2048, 1.0, has_lora=True, is_job=True),
 }
 
@@ -75,13 +77,14 @@ def train(workload, has_liger, budget=None):
     torch.manual_seed(0)
     with DEVICE:
         model = workload.build().train()
-    model.gradient_checkpointing_enable({"use_reentrant": False})
+    offloads = {"offload": True} if workload.offload and budget is None else {}
+    model.gradient_checkpointing_enable({"use_reentrant": False}, **offloads)
     if has_liger:
         from liger_kernel.transformers import _apply_liger_kernel_to_instance
 
         _apply_liger_kernel_to_instance(model.get_base_model() if workload.has_lora else model)
     if budget is not None:
-        planner.torch.apply(model, budget)
+        planner.torch.apply(model, budget, offload=workload.offload or 0)
     times_us = []
 
     def step(length):
@@ -120,7 +123,14 @@ def race(name):
         sizes = (f"{size / 2**20:,.1f}" for size in (peer_bytes, peak_bytes))
         times = f"{peer_us / 1e3:,.0f}", f"{time_us / peer_us:.2f}", f"{target:.2f}"
         print(
-            LINE.format(name, "checkpointing" + ", Liger" * has_liger, *sizes, *times, f"{error:.0e}", verdict),
+            LINE.format(
+                name,
+                ("offload=True" if workload.offload else "checkpointing") + ", Liger" * has_liger,
+                *sizes,
+                *times,
+                f"{error:.0e}",
+                verdict,
+            ),
             flush=True,
         )
         has_failed |= verdict.startswith("FAILED")

@@ -170,6 +170,8 @@ def estimate(
     accumulate: bool = False,
     tf32: bool = False,
     split: bool = True,
+    offload: int | str = 0,
+    expandable_segments: bool = False,
     html: StrPath | None = None,
     **import_options: Any,
 ) -> Estimate:
@@ -181,7 +183,8 @@ def estimate(
     from .sources.estimating import estimate_source
 
     budget = None if means_device(budget) else budget
-    question = Question(device, budget, optimizer, accumulate, tf32, split, None if html is None else os.fspath(html))
+    page = None if html is None else os.fspath(html)
+    question = Question(device, budget, optimizer, accumulate, tf32, split, page, offload, bool(expandable_segments))
     return estimate_source(source, inputs, question, import_options)
 
 

@@ -22,6 +22,8 @@ from ..source_options import import_options, source_options
 @click.option("--accumulate", is_flag=True, help="Count the gradients held between micro-batches.")
 @click.option("--tf32", is_flag=True, help="Run float32 products in TF32, which PyTorch leaves off.")
 @click.option("--split/--no-split", default=True, help="Whether the plan may run wide ops in chunks. Default: it may.")
+@click.option("--offload", metavar="SIZE", default="0", help="The most pinned host memory that the plan may use.")
+@click.option("--expandable-segments", is_flag=True, help="Model PyTorch's allocator with expandable_segments:True.")
 @click.option("--html", metavar="FILE", type=click.Path(dir_okay=False), help="Write the report as a web page.")
 @source_options
 @options.json_option

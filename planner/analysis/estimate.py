@@ -12,7 +12,7 @@ from ..cost.optimizers import optimizer_named
 from ..pipeline.request import budget_in_bytes
 from ..support.documents import Document
 from ..support.errors import InputError, quote
-from ..support.units import format_bytes, format_time, means_lowest
+from ..support.units import format_bytes, format_time, host_bytes, means_lowest
 
 TITLES = {"eager": "Eager", "checkpointing": "Checkpointing", "fused_loss": "Fused loss", "plan": "Plan"}
 
@@ -28,10 +28,13 @@ class Question:
     tf32: bool = False
     split: bool = True
     html: str | None = None  # where to write the page
+    offload: int | str = 0  # the most pinned host memory
+    expandable_segments: bool = False
 
     def __post_init__(self) -> None:
         if self.optimizer is not None:
             optimizer_named(self.optimizer)
+        host_bytes(self.offload)
         if means_lowest(self.budget):
             raise InputError("an estimate's budget is a size or a share of eager's peak, not \"min\"")
         if self.budget is not None:
@@ -67,6 +70,7 @@ class Run:
     reserved_bytes: int
     parts: Mapping[str, int]  # of `reserved_bytes`: weights, gradients, optimizer, activations and reserve
     largest_batch: int | None = None  # None if the inputs have no batch
+    host_bytes: int = 0  # the most pinned host memory in use
 
 
 @dataclass(frozen=True)

@@ -62,6 +62,10 @@ class EstimateText:
         rows.append(Row(("Reserved", *(self.size[run.reserved_bytes] for run in runs))))
         for part, label in _PARTS.items():
             rows.append(Row((label, *bytes_apart(*(run.parts[part] for run in runs))), "part"))
+        if self.found.plan.host_bytes:
+            rows.append(
+                Row(("On the host", *(format_bytes(run.host_bytes) if run.host_bytes else "-" for run in runs)))
+            )
         return Table(("", *(TITLES[name] for name in self.found.runs)), rows)
 
     @property
@@ -90,6 +94,8 @@ class EstimateText:
                 fits = "fits too" if found.fits else "does fit"
                 yield f"{rival} {fits}, and {self._adds(name)}.", "" if found.fits else "green"
         yield from ((f"The plan runs {module} in {count} chunks.", "") for module, count in found.splits.items())
+        if found.plan.host_bytes:
+            yield f"The plan offloads {format_bytes(found.plan.host_bytes)} to the host.", ""
         if found.longest_seq:
             yield f"The longest sequence found to fit has {found.longest_seq:,} tokens.", ""
         if not (found.fits or found.changes):

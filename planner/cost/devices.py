@@ -12,6 +12,7 @@ from .data_sheets import DATA_SHEETS
 _GIB = 2**30
 # What a process holds outside the allocator: CUDA's context and kernels, and in a sharded run NCCL's buffers.
 CONTEXT_BYTES, COLLECTIVES_BYTES = 640 * 2**20, _GIB
+_PCIE_ACHIEVED = {16e9: 12e9, 32e9: 24e9, 64e9: 50e9}  # by the nominal rate: 16 lanes of PCIe 3.0, 4.0 and 5.0
 
 
 @dataclass(frozen=True)
@@ -50,6 +51,14 @@ class Device:
         if bits <= 16:
             return self.half_flops_per_s
         return self.card.tf32_flops_per_s if self.card and self.tf32 and bits == 32 else self.single_flops_per_s
+
+    @property
+    def host_link_bytes_per_s(self) -> float:
+        """What copies from pinned memory achieve, one way. A card with NVLink has the PCIe of its generation."""
+        if self.card is None:
+            return _PCIE_ACHIEVED[32e9]
+        of_its_time = 16e9 if self.card.capability < 8 else 32e9 if self.card.capability < 9 else 64e9
+        return _PCIE_ACHIEVED.get(self.card.link_bytes_per_s, _PCIE_ACHIEVED[of_its_time])
 
     def computing_bits(self, dtype: str, bits: int) -> int:
         """The width that operands of this type are computed at. A card before Ampere widens bfloat16 to float32."""

@@ -6,7 +6,7 @@ from dataclasses import dataclass, field, replace
 from itertools import accumulate, chain
 from typing import NamedTuple
 
-from .allocator import Block, CachingAllocator, CardFull
+from .allocator import Block, CachingAllocator, CardFull, ExpandableAllocator
 
 WEIGHTS, GRADIENTS, OPTIMIZER, ACTIVATIONS, LIBRARIES = "weights", "gradients", "optimizer", "activations", "libraries"
 
@@ -23,6 +23,7 @@ class Trace:
     streams: dict[int, int] = field(default_factory=dict)  # of those that are not on the default one
     events: list[int] = field(default_factory=list)  # n allocates the nth, and ~n frees it
     last_step_at: int = 0  # the events from here on repeat, and what they never free is allocated only once
+    is_expandable: bool = False  # as the allocator's setting `expandable_segments`
     live_bytes: int = field(default=0, compare=False)  # while it is being written
 
     def allocate(self, size: int, role: str = ACTIVATIONS, stream: int = 0) -> int:
@@ -45,11 +46,22 @@ class Trace:
         self.live_bytes -= self.sizes[self.events.pop(position)]
 
     def copy(self) -> Trace:
-        return Trace(self.sizes.copy(), self.roles.copy(), self.streams.copy(), self.events.copy(), self.last_step_at)
+        return Trace(
+            self.sizes.copy(),
+            self.roles.copy(),
+            self.streams.copy(),
+            self.events.copy(),
+            self.last_step_at,
+            self.is_expandable,
+        )
 
     def footprint(self, capacity_bytes: int | None = None) -> Footprint | None:
         """The caching allocator's peaks, or None if it runs out of memory."""
-        allocator, sizes, streams = CachingAllocator(capacity_bytes), self.sizes, self.streams
+        allocator, sizes, streams = (
+            (ExpandableAllocator if self.is_expandable else CachingAllocator)(capacity_bytes),
+            self.sizes,
+            self.streams,
+        )
         blocks: dict[int, Block] = {}
         try:
             for event in self._two_steps():

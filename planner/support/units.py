@@ -94,3 +94,12 @@ def format_change(old: float, new: float) -> str:
     if math.isclose(new, old, rel_tol=1e-12):
         return "0%"
     return f"{new / old - 1:+.2%}" if old else "new"
+
+
+def host_bytes(offload: object) -> int:
+    """The most host memory to offload to."""
+    if isinstance(offload, str) and "%" not in offload:
+        return parse_size(offload)
+    if isinstance(offload, bool) or not isinstance(offload, int | float) or offload < 0 or offload % 1 != 0:
+        raise InputError(f'offload is the most host memory to use, such as "32GiB", not {quote(offload)}')
+    return int(offload)

@@ -10,7 +10,7 @@ from dataclasses import replace
 from typing import TYPE_CHECKING, Any, TypeVar
 
 from ..support.errors import InputError, require
-from ..support.units import means_device
+from ..support.units import host_bytes, means_device
 
 require("torch", "torch")
 
@@ -36,13 +36,15 @@ def apply(
     split: bool = True,
     keep: Sequence[str] = (),
     recompute: Sequence[str] = (),
+    offload: int | str = 0,
 ) -> Model:
     """Keep every training step of the model within `budget`, with no compiler. The model is changed in place.
 
     The budget is bytes, "20GiB", "60%" of the unplanned peak, "min", or "device" for what the card has left. It covers
     all that the step holds on the model's device. `optimizer`, an object or a name, sets its state aside from the
     start, and `reserve` any other size. With `split`, wide layers and the loss may run in chunks, which changes the
-    order of sums; without it, results are eager's bit for bit. A list of models shares one budget, and comes back.
+    order of sums; without it, results are eager's bit for bit. `offload` is the most pinned host memory that
+    activations may be moved to. A list of models shares one budget, and comes back.
     """
     import torch
 
@@ -58,7 +60,7 @@ def apply(
     is_device = budget is None or means_device(budget)
     request = make_request(None if is_device else budget, reserve=reserve, keep=keep, recompute=recompute)
     with compat.version_noted():
-        attach(models, Options(request, optimizer, bool(split)))
+        attach(models, Options(request, optimizer, bool(split), host_bytes(offload)))
     return models if isinstance(model, list | tuple) else model  # type: ignore[return-value]
 
 

@@ -564,6 +564,19 @@ def leave_our_dispatch_modes(*_: Any) -> None:
         torch._C._pop_torch_dispatch_stack(None)
 
 
+@contextmanager
+def unwatched() -> Iterator[None]:
+    """Without those of our dispatch modes that only look."""
+    left = []
+    try:
+        while isinstance(top_dispatch_mode(), DispatchMode) and top_dispatch_mode().only_looks:
+            left.append(torch._C._pop_torch_dispatch_stack(None))
+        yield
+    finally:
+        for mode in reversed(left):
+            torch._C._push_on_torch_dispatch_stack(mode)
+
+
 @untraced
 def plain_call(module: Any) -> Callable[..., Any]:
     return module._call_impl  # type: ignore[no-any-return]

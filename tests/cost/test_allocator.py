@@ -2,7 +2,7 @@ import random
 
 import pytest
 
-from planner.cost.allocator import CachingAllocator, CardFull, usable_bytes
+from planner.cost.allocator import CachingAllocator, CardFull, ExpandableAllocator, usable_bytes
 
 MIB = 2**20
 
@@ -47,3 +47,22 @@ def test_blocks_freed_in_any_order_merge_into_their_segment():
 
 def test_usable_memory_leaves_a_reserve():
     assert (usable_bytes(0), usable_bytes((1060 + 64) * MIB)) == (0, 1000 * MIB)
+
+
+@pytest.mark.parametrize("kind", [CachingAllocator, ExpandableAllocator])
+def test_only_expandable_segments_give_back_the_pages_between_tensors(kind):
+    allocator = kind(420 * MIB)
+    allocator.free(allocator.allocate(400 * MIB))
+    blocks = [allocator.allocate(size * MIB) for size in (180, 20, 180, 20)]
+    for block in blocks[::2]:
+        allocator.free(block)
+    if kind is CachingAllocator:
+        assert allocator.split_bytes == 360 * MIB
+        with pytest.raises(CardFull):
+            allocator.allocate(300 * MIB)
+        return
+    allocator.allocate(300 * MIB)
+    assert (allocator.allocated_bytes, allocator.reserved_bytes) == (340 * MIB, 340 * MIB)
+    with pytest.raises(CardFull):
+        allocator.allocate(100 * MIB)
+    assert (allocator.allocated_bytes, allocator.peak_reserved_bytes) == (340 * MIB, 400 * MIB)

@@ -159,7 +159,11 @@ class Card(compat.DispatchMode):
     def _statistics(self, _):
         totals = self.totals if self.kind == "cuda" else Counter()
         figures = {"current": self.allocated_bytes, "peak": self.allocator.peak_allocated_bytes}
-        return {"allocated_bytes": {"all": figures | {name: totals[name] for name in ("allocated", "freed")}}}
+        return {
+            "allocated_bytes": {"all": figures | {name: totals[name] for name in ("allocated", "freed")}},
+            "inactive_split_bytes": {"all": {"current": self.allocator.split_bytes}},
+            "num_alloc_retries": self.allocator.cache_flushes,
+        }
 
     def _meet(self, items, is_postponed=False):
         found = []

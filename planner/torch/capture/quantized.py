@@ -43,12 +43,15 @@ class QuantizedLinear(torch.nn.Module):  # type: ignore[misc]
     def forward(self, x: Any) -> Any:
         shape, dtype = (self.out_features, self.in_features), self.compute_dtype or x.dtype
         bias = None if self.bias is None else self.bias.to(dtype)
-        result = _Product.apply(x.to(dtype), self.weight, self.scales, bias, shape, self.keeps_input)
+        product = _ProductOfAllRows if self.keeps_input else _Product
+        result = product.apply(x.to(dtype), self.weight, self.scales, bias, shape, self.keeps_input)
         return result.to(x.dtype) if self.compute_dtype else result
 
 
 class _Product(torch.autograd.Function):  # type: ignore[misc]
     """Each pass unpacks the weight and frees it again."""
+
+    stands_for = "MatMul4Bit"  # so `apply` may run it in chunks of rows
 
     @staticmethod
     def forward(
@@ -64,6 +67,10 @@ class _Product(torch.autograd.Function):  # type: ignore[misc]
         packed, scales = ctx.saved_tensors
         weight = _unpacked(packed, scales, ctx.shape).to(gradient.dtype)
         return (gradient @ weight).to(ctx.dtype), None, None, None, None, None
+
+
+class _ProductOfAllRows(_Product):
+    stands_for = "MatMul8bitLt"  # it picks its outlying columns by every row
 
 
 def _unpacked(packed: Any, scales: Any, shape: tuple[int, int]) -> Any:

@@ -11,7 +11,7 @@ runs twice. A library's own layer skips even the writing, by `borrowing` the tap
 memory, which give the order in which to drop its values. No plan is made for the whole step. Before each pass, the
 `meter` asks for the bytes that this pass needs, and `room` takes the cheapest rungs of all live tapes until they are
 free. So a new length, a skipped layer or a second call needs no new plan. `restoring` fills the handles in backward,
-and `splitting` runs wide ops in chunks of rows.
+`splitting` runs wide ops in chunks of rows, and `offloading` moves what is kept to the host.
 
 **Records.** What a pass needs comes from a `record`, which a step made while the `watcher` measured its every op.
 `history` says whether a record can speak for the step that is beginning, and `modes` turns that into the way that it

@@ -5,7 +5,7 @@ from __future__ import annotations
 import threading
 import weakref
 from collections import defaultdict
-from collections.abc import Callable, Mapping, Sequence
+from collections.abc import Callable, Collection, Mapping, Sequence
 from contextlib import ExitStack
 from dataclasses import replace
 from functools import partial
@@ -20,7 +20,9 @@ from .. import compat
 from . import cards, resident, stand_ins
 from .blocks import Place, find_blocks, has_fast_path
 from .device import RuntimeDevice
+from .record import without_numbers
 from .runtime import Options, Runtime
+from .splitting.modules import chunked_width
 
 _BUDGET = stand_ins.BUDGET_SLOT
 _ATTACHED: weakref.WeakKeyDictionary[nn.Module, Attachment] = weakref.WeakKeyDictionary()
@@ -88,6 +90,8 @@ def detach(model: nn.Module) -> None:
         attachment.unwrap()
         for runtime in attachment.runtimes():
             runtime.update.abandon()
+            if runtime.shared is not None:  # a graph that is still alive keeps what it has on the host
+                runtime.shared.room.host = runtime.shared.offloader = None
             stand_ins.leave(weakref.ref(runtime))
 
 
@@ -114,13 +118,13 @@ class Attachment:
         units: Mapping[nn.Module, bool],
     ) -> None:
         self.runtime, self._units = Runtime(models, options, device), weakref.WeakKeyDictionary(units)
-        self.runtime.before_step, self.runtime.wrap_every_module = self.refresh, partial(self._wrap_inner, None)
+        self.runtime.before_step, self.runtime.wrap_modules = self.refresh, partial(self._wrap_inner, None)
         self.other_cards: dict[torch.device, Runtime] = {}
         self.runtime.before_backward = self._refresh_roots
         self.calls: list[_Call] = []
         self._outer: list[_Call] = []
         self._inner: dict[torch.device | None, list[_Call]] = defaultdict(list)  # by other card
-        self._with_inner: set[torch.device | None] = set()
+        self._wrapped: dict[torch.device | None, frozenset[str] | None] = {}  # the paths of those, or None for all
         self._has_changed = False
         self._ids: set[int] = set()
         self._hooks = ExitStack()
@@ -158,11 +162,13 @@ class Attachment:
             stand_ins.leave(weakref.ref(self.other_cards.pop(card)))
         for card in sorted(others - self.other_cards.keys(), key=str):
             runtime = self.other_cards[card] = Runtime(self.models(), self.runtime.options)
-            runtime.card, runtime.wrap_every_module = card, partial(self._wrap_inner, card)
+            runtime.card, runtime.wrap_modules = card, partial(self._wrap_inner, card)
             stand_ins.serve(runtime, self.note_change)
         for runtime in self.other_cards.values():
             runtime.state.read(self.models())
             runtime.block_paths = set()
+        for runtime in self.runtimes():
+            runtime.card_count = 1 + len(others)
 
     def _place_of(self, module: nn.Module, path: str, block: int | None, run: list[nn.Module]) -> Place:
         return Place(
@@ -173,6 +179,9 @@ class Attachment:
             is_unit=module in self._units or compat.is_sharded_unit(module),
             is_compiled=vars(module).get(compat.CALL_SLOT) is not None or compat.uncompiled(module) is not module,
             has_fast_path=has_fast_path(module),
+            chunked_width=chunked_width(module)
+            if self.runtime.options.split and not self.runtime.state.is_partitioned
+            else None,
             mark=self.runtime.patterns.mark_of_module(path),
         )
 
@@ -216,15 +225,17 @@ class Attachment:
         self._hooks.close()
         for call in self.calls:
             call.uninstall()
-        self.calls, self._outer, self._inner, self._with_inner = [], [], defaultdict(list), set()
+        self.calls, self._outer, self._inner, self._wrapped = [], [], defaultdict(list), {}
 
-    def _wrap_inner(self, card: torch.device | None, is_wanted: bool) -> None:
-        if is_wanted and card not in self._with_inner and not all(call.is_free for call in self._inner[card]):
+    def _wrap_inner(self, card: torch.device | None, paths: Collection[str] | None) -> None:
+        wanted = None if paths is None else frozenset(paths)
+        if wanted == self._wrapped.get(card, frozenset()):
+            return
+        if not all(call.is_free or call.is_installed for call in self._inner[card]):
             self.wrap()  # some have been compiled
-        if is_wanted != (card in self._with_inner):
-            self._with_inner ^= {card}
-            for call in self._inner[card]:
-                call.install() if is_wanted else call.uninstall()
+        self._wrapped[card] = wanted
+        for call in self._inner[card]:
+            call.install() if wanted is None or without_numbers(call.place.path) in wanted else call.uninstall()
 
     def note_change(self, module: nn.Module) -> None:
         """It has been given a part or a weight."""
@@ -334,6 +345,7 @@ def _plain(options: Options) -> dict[str, Any]:
         "recompute": list(request.settings.recompute),
         "optimizer": options.optimizer if isinstance(options.optimizer, str) else None,
         "split": options.split,
+        "offload": options.offload_bytes,
     }
 
 
@@ -353,7 +365,7 @@ class _Budget:
         request = make_request(
             fields["budget"], reserve=fields["reserve"], keep=fields["keep"], recompute=fields["recompute"]
         )
-        return attach([module], Options(request, fields["optimizer"], fields["split"]))
+        return attach([module], Options(request, fields["optimizer"], fields["split"], fields.get("offload", 0)))
 
     def __call__(self, *args: Any, **kwargs: Any) -> Any:
         module = self.module()

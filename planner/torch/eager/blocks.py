@@ -27,6 +27,7 @@ class Place:
     is_unit: bool = False  # of FSDP, which has its weights only during its own passes
     is_compiled: bool = False
     has_fast_path: bool = False  # that PyTorch takes in evaluation, unless a function mode is on
+    chunked_width: int | None = None  # if it may run in chunks as a whole
     mark: str | None = None  # if `keep` or `recompute` names it
 
 

@@ -22,6 +22,7 @@ from ...ir.optypes import Kind, kind_of
 from ...support.errors import InputError
 from .. import compat, generators
 from ..rates import rates
+from .offloading.link import Link
 from .op_calls import OpCall, guessed_workspace, layouts_of
 from .op_info import OpInfo, mapped, tensors_in
 
@@ -44,6 +45,17 @@ class RuntimeDevice:
     def highest_bytes(self) -> int | None:
         """The allocator's record, which is the user's to reset. None if it keeps none."""
         return None
+
+    def cache_flushes(self) -> int:
+        """How often the allocator has found the card full, and has emptied its cache to try again."""
+        return 0
+
+    def may_be_filled_by(self, budget_bytes: int) -> bool:
+        return False
+
+    def split_bytes(self) -> int:
+        """That the allocator has free between tensors, and cannot give back."""
+        return 0
 
     def available_bytes(self, held_bytes: int) -> int:
         """What a step may hold in all, of which it has `held_bytes` already."""
@@ -68,6 +80,10 @@ class RuntimeDevice:
 
     def stream(self) -> int | None:
         """The current one. None if the device has no streams."""
+        return None
+
+    def host_link(self) -> Link | None:
+        """None if the device's memory is the host's."""
         return None
 
     def is_capturing(self) -> bool:
@@ -113,11 +129,8 @@ def _measured_aside(call: OpCall, info: OpInfo, args: Any, kwargs: Any) -> tuple
 
     Only a profiler sees a CPU's allocator, and the user may have one on. So another thread tries the op.
     """
-    is_pure = info.may_rerun and not (info.written or info.is_custom or info.is_uninitialized)
-    draws = info.may_draw and not (
-        kind_of(info.type) is Kind.ATTENTION and not any(type(a) is float and a for a in args)
-    )
-    if not is_pure or draws or kind_of(info.type) is Kind.POINTWISE or not guessed_workspace(info, call.operands, ()):
+    is_pure = info.is_pure_on(args) and not info.is_uninitialized
+    if not is_pure or kind_of(info.type) is Kind.POINTWISE or not guessed_workspace(info, call.operands, ()):
         return None
     with_grad = torch.is_grad_enabled()
 
@@ -147,9 +160,21 @@ class Accelerator(RuntimeDevice):
         is_cuda = hasattr(self.module, "nvtx") and not torch.version.hip
         self._widens = is_cuda and self.module.get_device_capability(device) >= (8, 0)
 
-    def _statistic(self, name: str) -> int:
-        statistics = self.module.memory_stats_as_nested_dict(self.torch_device)
-        return int(statistics.get("allocated_bytes", {}).get("all", {}).get(name, 0))
+    def _statistics(self) -> Any:
+        return self.module.memory_stats_as_nested_dict(self.torch_device) if self._has_statistics else {}
+
+    def _statistic(self, name: str, kind: str = "allocated_bytes") -> int:
+        return int(self._statistics().get(kind, {}).get("all", {}).get(name, 0))
+
+    def cache_flushes(self) -> int:
+        return int(self._statistics().get("num_alloc_retries", 0))
+
+    def may_be_filled_by(self, budget_bytes: int) -> bool:
+        """Long sequences have had the allocator reserve half as much again as it allocates."""
+        return 1.5 * budget_bytes > self.available_bytes(0)
+
+    def split_bytes(self) -> int:
+        return self._statistic("current", "inactive_split_bytes")
 
     def allocated_bytes(self) -> int:
         return self._statistic("current") if self._has_statistics else int(self.module.current_allocated_memory())
@@ -167,6 +192,9 @@ class Accelerator(RuntimeDevice):
 
     def stream(self) -> int | None:
         return compat.current_stream(self.module, self.torch_device) if hasattr(self.module, "current_stream") else None
+
+    def host_link(self) -> Link | None:
+        return Link(self.module, self.torch_device) if hasattr(self.module, "Stream") else None
 
     def is_capturing(self) -> bool:
         return bool(getattr(self.module, "is_current_stream_capturing", bool)())

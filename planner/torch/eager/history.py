@@ -5,6 +5,7 @@ from __future__ import annotations
 from dataclasses import dataclass, field
 from typing import NamedTuple
 
+from .full_card import FullCard
 from .inputs import Inputs
 from .modes import Event, Mode
 from .record import Record
@@ -30,6 +31,7 @@ class History:
     records: list[Record] = field(default_factory=list)
     margin_bytes: int = 0  # by which steps have missed, though their record said that they would fit
     retries: int = 0
+    full_card: FullCard = field(default_factory=FullCard)
 
     def add(self, record: Record) -> None:
         """Steps with the same inputs may still differ, as under layer drop. Then the largest is the one to go by."""
@@ -58,7 +60,8 @@ class History:
         # Attention may grow with the square of the length. A block that has never run may yet do so.
         scale = growth * growth if growth > 1 else max(outlook.inputs.shrinkage_from(record.inputs), 0.01)
         eager_bytes = record.eager_peak.at(scale * (1 if record.has_seen_every_block else 2))
-        fits_as_it_is = eager_bytes + outlook.start_bytes - record.start_bytes + self.margin_bytes <= limit_bytes
+        margin_bytes = self.margin_bytes + self.full_card.margin_bytes
+        fits_as_it_is = eager_bytes + outlook.start_bytes - record.start_bytes + margin_bytes <= limit_bytes
         # Even a product that was deferred in vain has changed the order of the step, and so its peak.
         if fits_as_it_is and may_be_eager and not record.has_deferrals:
             return Event.ROOMY

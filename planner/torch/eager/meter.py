@@ -17,6 +17,7 @@ from .structure import Program, Segment
 from .tape import Tape
 
 _MOST_TRUSTED_SCALE = 2.1
+_PARTS_TO_DROP_IN = 8  # on a full card
 _AMPLE = 4  # a recorded step drops nothing while it has this many times the room that it has used
 
 
@@ -27,6 +28,7 @@ class Pass:
     scale: float
     segment: Segment | None = None
     reruns: list[tuple[int, Program]] = field(default_factory=list)  # each with the serial of the tape that ran it
+    fetches: list[tuple[int, int]] = field(default_factory=list)  # from the host: a tape's serial and its value
 
 
 class Meter:
@@ -38,6 +40,9 @@ class Meter:
         self.gradient_bytes = 0  # that a recorded step has yet to make
         self.recording: Recording | None = None
         self.is_watched = False  # from some pass on, though it is not recorded
+        self.is_wary = False  # of a full card
+        self.full_at_bytes: int | None = None  # the least that was allocated when an op ran out of memory
+        self.split_bytes = 0  # the most that lay free in pieces then
         self.known_hidden_bytes = self.tracker.hidden_bytes
         self.passes: list[Pass] = []
         self.start_bytes = self.peak_bytes = self.level()
@@ -103,6 +108,17 @@ class Meter:
     def make_room(self, need_bytes: int) -> None:
         if short_bytes := self.short_of(need_bytes):
             self.room.free(short_bytes)
+
+    def recover(self) -> bool:
+        """The card is full. Gives whether anything more could be dropped."""
+        level_bytes, before_bytes = self.level(), self.tracker.counted_bytes
+        self.full_at_bytes = min(level_bytes, self.full_at_bytes or level_bytes)
+        self.split_bytes = max(self.split_bytes, self.device.split_bytes())
+        self.limit_bytes = (
+            min(level_bytes, self.limit_bytes or level_bytes) if self.recording is None else self.limit_bytes
+        )
+        self.room.free_now(max(1, (level_bytes - self.start_bytes) // _PARTS_TO_DROP_IN))
+        return self.tracker.counted_bytes < before_bytes
 
     def expect(self, need_bytes: int) -> None:
         """Make room for what is certain to come."""

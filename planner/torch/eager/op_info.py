@@ -9,6 +9,7 @@ from typing import Any
 
 import torch
 
+from ...ir.optypes import Kind, kind_of
 from .. import compat
 
 _UNDECLARED_VIEWS = frozenset(["_unsafe_view", "unsafe_split", "unsafe_split_with_sizes", "unsafe_chunk"])
@@ -45,6 +46,13 @@ class OpInfo:
         if self.type == "aten.index":
             return any(index.dtype in (torch.bool, torch.uint8) for index in operands[1:])
         return self.reads_contents
+
+    def is_pure_on(self, args: Any) -> bool:
+        """Whether running it twice is the same as running it once. Attention draws only with a rate of dropout."""
+        draws = self.may_draw and (
+            kind_of(self.type) is not Kind.ATTENTION or any(type(a) is float and a for a in args)
+        )
+        return self.may_rerun and not (self.written or self.is_custom or draws)
 
     def written_tensors(self, args: tuple[Any, ...], kwargs: dict[str, Any]) -> list[torch.Tensor]:
         return tensors_in(args[at] if at < len(args) else kwargs.get(name) for at, name in self.written)

@@ -95,6 +95,7 @@ class PassNote:
     own_start: Level = field(default_factory=Level)  # likewise, but with its splits
     eager_peak: Peak = field(default_factory=lambda: Peak.of([]))
     floor_start: Level = field(default_factory=Level)  # had other tapes dropped all that they can
+    bare_start: Level = field(default_factory=Level)  # had they kept nothing on the device at all
     rise: Peak = field(default_factory=lambda: Peak.of([]))  # from when all that it saved is at hand
     need: Peak = field(default_factory=lambda: Peak.of([]))  # from its start, as it ran
     passing_bytes: int = 0  # that it held at its peak, beyond what it held at its start or its end
@@ -127,6 +128,7 @@ class Record:
     # For each wide product: the rows in a chunk, 0 if it was deferred in vain, or else None.
     chunk_rows: dict[Any, int | None]
     deferred_widths: set[int]
+    chunked_modules: set[str]
     has_choices: bool  # whether to split, or how finely, depended on its limit
     could_split_finer: bool
     underrated_bytes: int  # the most that an op needed beyond what room was made for. Next time that is known.
@@ -151,6 +153,7 @@ class Record:
         """Take over what another step with the same inputs has shown of passes that this one did not run."""
         self._by_likeness = other._by_likeness | self._by_likeness
         self.deferred_widths |= other.deferred_widths
+        self.chunked_modules |= other.chunked_modules
         self.loss_types |= other.loss_types
         self.chunk_rows.update(other.chunk_rows | self.chunk_rows)
 

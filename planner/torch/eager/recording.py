@@ -83,6 +83,8 @@ class Recording:
         if self.note is not None:
             level, room = self._level(), self.room
             self.note.floor_start = level.plus((0, -room.freed_bytes - room.droppable_bytes(self._own)))
+            if room.host is not None:
+                self.note.bare_start = level.plus((0, -room.freed_bytes - room.host.sendable_bytes(self._own)))
             self._all, self._at_hand, self._unseen = _Samples(level), _Samples(level), _Samples(self._unseen_level())
 
     @contextmanager

@@ -42,6 +42,7 @@ class Report:
     step_time_us: float | None  # measured: the median from the start of one training step to that of the next
     planning_time_us: float  # measured, in all
     steps: dict[str, int]  # how many training steps have run in each mode
+    host_bytes: int  # the most pinned host memory that has been in use
     name: str  # of the model's class
     setup: str  # its weights in a few words
     device: str
@@ -53,7 +54,11 @@ class Report:
     @cached_property
     def plan(self) -> Plan | None:
         """What the largest planned step did. None until there is one, and if the step fits as it is."""
-        return self._drawn if self._largest and self._largest.mode is Mode.PLANNED and self.recomputed else None
+        return (
+            self._drawn
+            if self._largest and self._largest.mode is Mode.PLANNED and (self.recomputed or self.host_bytes)
+            else None
+        )
 
     @cached_property
     def _drawn(self) -> Plan:
@@ -106,6 +111,8 @@ class Report:
             "Peak without a plan (modelled)": self.eager_peak_bytes,
         }
         figures = {label: self._spelled()[size] for label, size in sizes.items() if size is not None}
+        if self.host_bytes:
+            figures["Offloaded to the host"] = format_bytes(self.host_bytes)
         if self.step_time_us is not None:
             figures["Step time (measured)"] = format_time(self.step_time_us)
             figures["Time spent on planning"] = format_time(self.planning_time_us)
@@ -141,7 +148,11 @@ class Report:
         if self._largest is None:
             return "No training step has finished yet."
         if not self.recomputed:
-            return "Nothing is recomputed." if self.split else "The step fits as it is, so nothing is recomputed."
+            return (
+                "Nothing is recomputed."
+                if self.split or self.host_bytes
+                else "The step fits as it is, so nothing is recomputed."
+            )
         if self.plan is None:
             return "The largest step was not planned yet, so it recomputed all that it could."
         gap = "" if self.plan.gap is None else f", at most {self.plan.gap:.1%} slower than the best plan for this step"
@@ -192,6 +203,7 @@ def report_of(runtime: Runtime) -> Report:
         1e6 * median(times_s) if times_s else None,
         1e6 * (runtime.planning_s + (room.planning_s if room else 0.0)),
         {mode.value: runtime.steps_by_mode[mode] for mode in Mode},
+        room.host.memory.most_used_bytes if room and room.host else 0,
         " and ".join(type(model).__name__ for reference in runtime.models if (model := reference()) is not None),
         _setup_of(runtime),
         _device_of(runtime),

@@ -53,7 +53,7 @@ def optimizer_needs(optimizer: Any, weights: list[nn.Parameter], device: torch.d
         name, settings = type(optimizer).__name__.lower(), optimizer.defaults
         weights = [weight for group in optimizer.param_groups for weight in group["params"]]
         if type(optimizer).__module__.startswith("bitsandbytes"):  # its kernels update in place
-            name, settings = "adamw8bit" if optimizer.args.optim_bits == 8 else "adamw", {"fused": True}
+            name, settings = "adamw8bit" if optimizer.args.optim_bits == 8 else "adamw32bit", {"fused": True}
         name = "momentum" if name == "sgd" and settings.get("momentum") else name
     else:
         named = optimizer_named(name)

@@ -8,16 +8,19 @@ for all of its values makes them a *share* at a time, the last first.
 from __future__ import annotations
 
 from collections.abc import Callable
-from contextlib import AbstractContextManager, nullcontext
+from contextlib import AbstractContextManager, nullcontext, suppress
+from functools import partial
 from typing import Any
 
 import torch
 
 from ...support.errors import PlannerError
 from .. import compat
+from .full_card import retried
 from .known_code import may_write_what_it_saved
 from .meter import Meter, Pass
 from .modes import Mode
+from .offloading.offloader import Offloader
 from .record import BACKWARD, Manner, PassKey, PassNote
 from .room import Room
 from .structure import Program
@@ -85,7 +88,8 @@ def _view_of(weight: Any, shape: Any, strides: Any, offset: int) -> torch.Tensor
 class Backward:
     """One call of the autograd engine."""
 
-    def __init__(self, meter: Meter, number: int, manner: Manner) -> None:
+    def __init__(self, meter: Meter, number: int, manner: Manner, offloader: Offloader | None) -> None:
+        self.offloader = offloader
         self.meter, self.room, self.turn = meter, meter.room, (number, *manner)
         self.keeps_graph, self.creates_graph = manner.keeps_graph, manner.creates_graph
         self.tape: Tape | None = None
@@ -113,13 +117,18 @@ class Backward:
         missing = tape.missing()
         restored_bytes = tape.segment.bytes_of(missing)
         need_bytes = room.costs.peak_bytes(tape.segment, tape.program(missing)) if missing else 0
+        if tape.away:
+            need_bytes += tape.away_bytes(is_on_card=False)
+            restored_bytes -= tape.segment.bytes_of(v for v in missing if v in tape.away and tape.away[v].is_on_card)
         if recording is not None and current.note is not None:
             current.note.segment, current.note.restored_bytes = tape.segment, restored_bytes
             meter.make_room(need_bytes)
             if missing and (short_bytes := meter.short_of(need_bytes)):
                 self._share(tape, restored_bytes - short_bytes - tape.largest_bytes)
         elif current.note is not None:
-            self._make_room(tape, current.note, current.scale, restored_bytes, need_bytes)
+            need_bytes = self._make_room(tape, current.note, current.scale, restored_bytes, need_bytes)
+            if self.offloader is not None and meter.mode is Mode.PLANNED and meter.limit_bytes is not None:
+                self.offloader.fetch_ahead(tape, meter.limit_bytes - room.tracker.live_bytes - need_bytes)
             missing = missing if tape.share_bytes is None else tape.missing()
         else:
             meter.expect(max(need_bytes, restored_bytes + 2 * tape.largest_bytes))
@@ -131,7 +140,8 @@ class Backward:
         if recording is not None:
             recording.has_restored()
 
-    def _make_room(self, tape: Tape, note: PassNote, scale: float, restored_bytes: int, replay_bytes: int) -> None:
+    def _make_room(self, tape: Tape, note: PassNote, scale: float, restored_bytes: int, replay_bytes: int) -> int:
+        """Gives the bytes that it has made room for."""
         meter, need_bytes = self.meter, max(replay_bytes, restored_bytes + note.rise.at(scale))
         # To make no more again than the recorded pass did takes no more than that took.
         is_covered = restored_bytes <= 1.01 * scale * note.restored_bytes
@@ -140,8 +150,11 @@ class Backward:
         meter.make_room(need_bytes)
         if note.share_bytes is not None and meter.short_of(need_bytes):
             self.room.drop_all_of(tape)  # the shares were sized for a tape that held nothing more
+            for parcel in tape.away.values():
+                parcel.leave_card()
             tape.share_bytes, need_bytes = int(scale * note.share_bytes), note.need.at(scale)
         meter.expect(need_bytes)
+        return need_bytes
 
     def _share(self, tape: Tape, share_bytes: int) -> None:
         note = self.meter.passes[-1].note
@@ -160,7 +173,7 @@ class Backward:
         program = tape.program(wanted)
         self._note_rerun(tape, program)
         with self._restoring():
-            values = tape.remake(program)
+            values = self._remake(tape, program)
             for value in wanted:
                 tape.fill(value, values[value], self.keeps_graph and not self.creates_graph)
                 if self.creates_graph:  # the new graph may save it, and then dropping it would free nothing
@@ -169,8 +182,16 @@ class Backward:
                     self.room.drop_later(tape, value)
         self._restored = [] if self.creates_graph else wanted
 
+    def _remake(self, tape: Tape, program: Program) -> dict[int, torch.Tensor]:
+        with suppress(torch.OutOfMemoryError):
+            return tape.remake(program)
+        return retried(partial(tape.remake, program), self.meter.recover)
+
     def _note_rerun(self, tape: Tape, program: Program) -> None:
-        self.meter.passes[-1].reruns.append((tape.segment.serial, program))
+        current = self.meter.passes[-1]
+        current.reruns.append((tape.segment.serial, program))
+        if tape.away:
+            current.fetches += [(tape.segment.serial, value) for value in program.sources if value in tape.away]
 
     def _restoring(self) -> Any:
         return _NOTHING if self.meter.recording is None else self.meter.recording.restoring()

@@ -5,8 +5,9 @@ layers that ran, the step asks before each pass for the bytes that this pass nee
 
 1. the rungs of every tape's ladder, the cheapest first;
 2. copies that are kept only in case the user's code reads a deferred tensor later;
-3. roots that an earlier tape can make again. Of n blocks, about every root(n)th keeps its input;
-4. as a last resort, those inputs too, and roots that have been made again once already.
+3. with offloading, all that the host has room for;
+4. roots that an earlier tape can make again. Of n blocks, about every root(n)th keeps its input;
+5. as a last resort, those inputs too, and roots that have been made again once already.
 """
 
 from __future__ import annotations
@@ -18,7 +19,7 @@ import weakref
 from collections import defaultdict
 from collections.abc import Callable, Iterator, Sequence
 from itertools import count
-from typing import Any, cast
+from typing import Any, Protocol, cast
 
 from .. import compat
 from .costs import Costs
@@ -35,11 +36,24 @@ _FEW_TO_LOOK_AT = 256
 Holders = list[tuple[Tape, int]]  # the tapes that hold one storage, each with its number for it
 
 
+class Host(Protocol):
+    """The offloader, as the room sees it."""
+
+    memory: Any
+
+    def clear_card(self, aim_bytes: float, may_wait: bool) -> None: ...
+
+    def send_at_once(self, aim_bytes: float) -> None: ...
+
+    def sendable_bytes(self, own: Tape | None) -> int: ...
+
+
 class Room:
     def __init__(self, tracker: Tracker, costs: Costs, patterns: Patterns) -> None:
         self.tracker, self.costs, self.patterns = tracker, costs, patterns
         self.lock = threading.RLock()  # a backward pass may run beside another thread's forward
         self.busy: list[Tape] = []  # they are being made again, or their backward pass is running
+        self.host: Host | None = None
         self.run = 0  # counts backward passes
         self.stride = 1  # between the blocks that always keep their inputs
         self.small_bytes = 0  # a copy of this size does not matter
@@ -206,6 +220,8 @@ class Room:
             if self._patience < 0:
                 self._drop_lingering()
             self._price_new_tapes()
+            if self.host is not None and highest_price > 0:
+                self.host.clear_card(aim_bytes, may_wait=False)
             waiting = []
             while heap and heap[0][0] <= highest_price and tracker.counted_bytes > aim_bytes:
                 _, order, reference = entry = heapq.heappop(heap)
@@ -223,6 +239,11 @@ class Room:
                 self._free_deeply(aim_bytes) if goes_deep else self._drop_lingering()
             self.freed_bytes += start_bytes - tracker.counted_bytes
 
+    def free_now(self, short_bytes: int) -> None:
+        """Without a rest after an earlier miss."""
+        self._rest = 0
+        self.free(short_bytes)
+
     def _free_deeply(self, aim_bytes: float) -> None:
         """This looks at every tape. A step that cannot fit asks before each op, so after a miss it rests a while."""
         if self._rest > 0:
@@ -232,7 +253,9 @@ class Room:
         self._drop_lingering()
         while self.courtesies and tracker.counted_bytes > aim_bytes:
             self.courtesies.pop(0)()
-        for maker, value, holders in self._roots_to_drop(aim_bytes):
+        if self.host is not None:
+            self.host.send_at_once(aim_bytes)
+        for maker, value, holders in self._roots_to_drop(aim_bytes) if tracker.counted_bytes > aim_bytes else ():
             if tracker.counted_bytes <= aim_bytes:
                 break
             self._drop_root(maker, value, holders)
@@ -247,9 +270,19 @@ class Room:
         with self.lock:
             self.to_floor()
             start_bytes = self.tracker.counted_bytes
+            if self.host is not None:
+                self.host.send_at_once(-1)
             for maker, value, holders in self.deep_candidates():
                 self._drop_root(maker, value, holders)
             self.freed_bytes += start_bytes - self.tracker.counted_bytes
+
+    def descend(self, tape: Tape, kept_bytes: int) -> None:
+        """Take its rungs until it keeps no more than this."""
+        self._price_new_tapes()
+        start_bytes, segment = self.tracker.counted_bytes, tape.segment
+        while tape.rungs and segment.bytes_of(tape.held.keys() - segment.structure.free) > kept_bytes:
+            self._drop(tape, tape.rungs.pop().dropped)
+        self.freed_bytes += start_bytes - self.tracker.counted_bytes
 
     def drop_all_of(self, tape: Tape) -> None:
         while tape.rungs:
@@ -301,7 +334,7 @@ class Room:
             tensor = first.held[holders[0][1]]
             if compat.storage_tensors(tensor) > sum(tape.users(number) for tape, number in holders):
                 continue
-            at_hand = sorted({*maker.held, *maker.dropped_roots} - {value})
+            at_hand = [each for each in maker.at_hand() if each != value]
             program = maker.segment.structure.program(at_hand, [value])
             if program is None or self._repeats_what_is_kept(maker.segment, program):
                 continue
@@ -344,7 +377,7 @@ class Room:
             try:
                 self.bring_roots(maker, make_room, note)
                 program = maker.program(wanted)
-                make_room(self.costs.peak_bytes(maker.segment, program))
+                make_room(self.costs.peak_bytes(maker.segment, program) + maker.away_bytes(is_on_card=False))
                 note(maker, program)
                 self._hand_over(maker, wanted, maker.remake(program))
             finally:
@@ -395,6 +428,8 @@ class Room:
                 and (own.rank % self.stride or holders[0][0].rank == own.rank)
             )
             total += maker.sizes[value] * (not is_wanted_now)
+        if self.host is not None:
+            total = max(total, min(self.host.sendable_bytes(own), total + self.host.memory.room_bytes))
         return total
 
 

@@ -7,7 +7,7 @@ import threading
 import time
 import weakref
 from collections import Counter, defaultdict, deque
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Collection, Sequence
 from dataclasses import dataclass
 from typing import Any
 
@@ -23,10 +23,12 @@ from . import device as devices
 from . import resident
 from .backups import Vectors
 from .blocks import Place
+from .full_card import advice
 from .history import History, Outlook
 from .inputs import Inputs, inputs_of, tensors_behind
 from .meter import Meter, Pass, place_of
 from .modes import Mode, next_mode
+from .offloading.offloader import Offloader
 from .patterns import Patterns
 from .record import Record
 from .refusal import refusal, weights_refusal
@@ -58,6 +60,7 @@ class Options:
     request: Request
     optimizer: Any = None
     split: bool = True
+    offload_bytes: int = 0
 
 
 @dataclass(frozen=True)
@@ -94,10 +97,11 @@ class Runtime:
         self.block_paths: set[str] = set()
         self.has_units = False
         self.card: torch.device | None = None  # if the model lies on several
+        self.card_count = 1  # that share the host's memory
         self.switches = Switches()
         self.before_step: Callable[[], None] = lambda: None
         self.before_backward: Callable[[], None] = lambda: None
-        self.wrap_every_module: Callable[[bool], None] = lambda _: None
+        self.wrap_modules: Callable[[Collection[str] | None], None] = lambda _: None  # inside blocks. None is all.
         self.most_chunks_in_blocks = MOST_CHUNKS
         self.keeps_block_inputs = False
 
@@ -110,7 +114,7 @@ class Runtime:
         self.update = Update(self.state)
         self._unjudged: tuple[History, Record] | None = None
         self._collective_bytes = 0
-        self._has_seen_training = False
+        self._has_seen_training = self._may_fill_card = False
 
         self.budget_bytes = self.request.budget_bytes
         self.eager_peak_bytes = self.highest_peak_bytes = self.peak_bytes = 0
@@ -148,6 +152,9 @@ class Runtime:
             ):  # only a module's own call gathers its weights
                 self.switches.give_way()
             return step.call_model(module, place(), call, args, kwargs)
+        except torch.OutOfMemoryError as error:
+            self.explain(error)
+            raise
         finally:
             self.thread = self.compiler = None
             self.switches.restore()
@@ -284,7 +291,12 @@ class Runtime:
             if not shared.device.has_allocator:  # DDP replaces its buckets once, and nothing there tells us when
                 in_flight_bytes += min(self.state.bucket_bytes(room.tracker.device), 2 * _MOST_SPARE * aim_bytes)
             aim_bytes = int(aim_bytes * (1 - _SPARE) - in_flight_bytes) - history.margin_bytes * (not is_recorded)
+            if record is not None and not is_recorded:  # below its lowest peak, a step would only run slower
+                lowest_bytes = record.lowest.at(1) + outlook.start_bytes - record.start_bytes
+                aim_bytes -= max(0, min(history.full_card.margin_bytes, aim_bytes - lowest_bytes))
         room.begin_step()
+        if shared.offloader is not None:
+            shared.offloader.begin_step()
         room.small_bytes = min(2**16, max(2**10, (aim_bytes or 0) // 4096))
         room.stride = int(max(len(self.block_paths), record.ranks if record else 0) ** 0.5) + 1
         room.stride = 1 if self.keeps_block_inputs else room.stride
@@ -296,7 +308,7 @@ class Runtime:
         shared.guards.begin_step(
             aim_bytes or outlook.start_bytes, () if mode is Mode.EAGER or self.has_units else self.state.storages
         )
-        self.wrap_every_module(is_recorded)
+        self.wrap_modules(None if is_recorded or record is None else record.chunked_modules)
         gradient_bytes = (
             shared.device.held_for_gradients(self.state.gradient_bytes(room.tracker.device, missing_only=True))
             if is_recorded and torch.is_grad_enabled()
@@ -312,6 +324,10 @@ class Runtime:
             self._began_s = now_s
         meter = Meter(room, shared.device, mode, None if is_recorded else record, aim_bytes)
         meter.gradient_bytes = gradient_bytes
+        if is_recorded or self.steps_by_mode.total() == 1:  # a share is known only after the first
+            self._may_fill_card = shared.device.may_be_filled_by(self.budget_bytes or 0)
+        if mode is Mode.PLANNED and record is not None and (self._may_fill_card or history.full_card.margin_bytes):
+            meter.is_wary = history.full_card.is_wary or outlook.inputs.growth_over(record.inputs) > 1
         return Step(shared, meter, rules, self.judge)
 
     def _shared_for(self, tensors: list[torch.Tensor]) -> Shared:
@@ -322,9 +338,25 @@ class Runtime:
                 device = self._given_device or devices.device_for(where)
                 self.shared, self.state.is_stale = Shared(device, self.patterns, self.switches), True
                 self.shared.guards.refills.resident = self.state.weights_and_buffers
+                self._connect_host(self.shared)
                 self.histories.clear()
                 self.budget_bytes = self.request.budget_bytes
         return self.shared
+
+    def _connect_host(self, shared: Shared) -> None:
+        if not (host_bytes := self.options.offload_bytes // self.card_count):
+            return
+        if (link := shared.device.host_link()) is None:
+            _LOG.info("nothing is offloaded, since %s has no memory apart from the host's", shared.device.torch_device)
+            return
+
+        def say(cause: str) -> None:
+            pinned = format_bytes(offloader.memory.pinned_bytes)
+            self.warn_once(
+                "pin", f"only {pinned} of host memory could be pinned, and the plan makes do with that: {cause}"
+            )
+
+        shared.room.host = shared.offloader = offloader = Offloader(shared.room, shared.device, link, host_bytes, say)
 
     # The budget
 
@@ -394,6 +426,8 @@ class Runtime:
         if step.counting is not None and (step.meter.mode is Mode.EAGER or step.has_finished_backward):
             meter.note_peak(step.counting.peak_bytes - step.dropped_bytes, "")
         peak_bytes, is_measured = meter.peak()
+        if meter.split_bytes and (text := advice(meter.split_bytes, self.budget_bytes or 0)):
+            self.warn_once("pieces", f"steps recompute more than their budget asks for, since {text}")
         if step.with_grad:
             self._has_seen_training = True
             self.peak_bytes, self.is_peak_measured, self._ended_s = peak_bytes, is_measured, time.perf_counter()
@@ -480,6 +514,8 @@ class Runtime:
                 if weight.grad is not None:
                     room_bytes -= guards.before_outside_write(weight, "by an optimizer", max(0, room_bytes))
         if compat.backward_id() == -1 and not has_closure and self.state.trains(optimizer):
+            if self.open is not None and self.open.step.has_finished_backward and self.open.step.meter.recording:
+                self.open.step.meter.recording.end()  # or its last pass would count the optimizer's new state
             self.update.begin(optimizer, self.shared)
 
     @compat.untraced
@@ -508,6 +544,7 @@ class Runtime:
         if current.keeps_checkpoints != self.switches.stay_on:
             self.histories.clear()
         step, start_s = current.step, time.perf_counter()
+        self._note_full_card(current)
         step.is_closed, recording, record = True, step.meter.recording, step.meter.record
         if recording is not None:
             recording.end()
@@ -528,6 +565,16 @@ class Runtime:
             self._keep_if_largest(current, 0 if record is None else current.outlook.state_bytes - record.state_bytes)
         self.planning_s += (time.perf_counter() - start_s) * (recording is not None)
 
+    def _note_full_card(self, current: _Open) -> None:
+        meter, limit_bytes, card = current.step.meter, current.outlook.limit_bytes, current.history.full_card
+        if limit_bytes is not None and (self._may_fill_card or meter.full_at_bytes or card.margin_bytes):
+            is_planned, aim_bytes = meter.mode is Mode.PLANNED, limit_bytes - card.margin_bytes
+            card.note_step(is_planned, meter.device.cache_flushes(), aim_bytes, meter.full_at_bytes)
+
+    def explain(self, error: torch.OutOfMemoryError) -> None:
+        if self.shared is not None and (text := advice(self.shared.device.split_bytes(), self.budget_bytes or 0)):
+            error.add_note(f"recompute: {text}")
+
     def _keep_record(self, current: _Open) -> Record:
         step, log, (inputs, state_bytes, start_bytes, limit_bytes) = (
             current.step,
@@ -547,6 +594,7 @@ class Runtime:
             limit_bytes,
             log.chunk_rows,
             log.widths,
+            log.modules,
             log.has_choices,
             log.could_split_finer,
             step.watcher.underrated_bytes,

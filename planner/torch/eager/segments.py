@@ -19,6 +19,8 @@ from .blocks import Place
 from .borrowing import BlockRun
 from .inputs import arguments_of, given_bytes, tensors_behind
 from .meter import Meter, Pass
+from .modes import Mode
+from .offloading.offloader import Offloader
 from .op_info import tensors_in
 from .record import AFTER, BACKWARD, FORWARD, Level, PassKey, PassNote, scale_between
 from .shared import Shared
@@ -43,6 +45,7 @@ class Segments:
         self.defer: Callable[[Any, str, Any, Any], torch.Tensor | None] = lambda *_: None
         self.calls: Counter[str] = Counter()
         self.block: Place | None = None  # that is running
+        self.block_width = 0  # of its input
         self.key = PassKey(FORWARD, "", 0, 0)  # of the latest segment that was no chunk
         self.path = ""  # of the module that is running, where that is known
         self.unit = self.rank = 0
@@ -59,7 +62,7 @@ class Segments:
     def reset(self) -> None:
         """After a call of the model, however it ended."""
         self.block = self.taper.tape = self._paused = self._recorded_run = None
-        self.taper.packs = []
+        self.taper.packs, self.block_width = [], 0
 
     # Modules
 
@@ -85,6 +88,8 @@ class Segments:
                     self.rank += 1
                     self._open(self.key, given_bytes(tensors))
                     self._note_rows(tensors)
+                    if is_block and tensors and not tensors[0].is_nested and tensors[0].is_floating_point():
+                        self.block_width = tensors[0].shape[-1] if tensors[0].dim() in (2, 3) else 0
                 else:
                     self.open_piece(given_bytes(tensors))
         if place.is_unit:
@@ -97,7 +102,7 @@ class Segments:
         path, mark, self.unit, was_block = outer
         self._move_to(path, mark)
         if was_block:
-            self.block = None
+            self.block, self.block_width = None, 0
             if place.ends_block:
                 taper.is_cut_due, taper.is_in_block, taper.tapes_without_grad = True, False, False
         if place.is_unit:
@@ -133,6 +138,8 @@ class Segments:
         note, recording = self.meter.passes[-1].note, self.meter.recording
         is_whole_block = self.block is place and place.starts_block and place.ends_block and not place.is_unit
         if note is None or not is_whole_block or (recording is None and note.key != self.key):
+            return None
+        if self.meter.is_wary:  # only a live tape can try a call again
             return None
         with compat.overrides_off():
             run = borrowing.begin_block(self.taper, note, module, args, kwargs)
@@ -231,7 +238,14 @@ class Segments:
             meter.note_peak(live_bytes - min(0, meter.risen_bytes) + int(current.scale * note.passing_bytes), "")
         if not meter.device.has_allocator:  # the pass may have held more for a while than its record did
             meter.note_peak(self.room.tracker.most_bytes + meter.known_hidden_bytes, "")
+        if self.shared.offloader is not None and meter.mode is Mode.PLANNED and tape.saved:
+            self._offload(self.shared.offloader, tape, current.scale)
         self._last_like[current.key.likeness] = current.scale if recording is None else 0.0, segment.structure
+
+    def _offload(self, offloader: Offloader, tape: Tape, scale: float) -> None:
+        meter = self.meter
+        if meter.record is not None and meter.limit_bytes is not None:
+            offloader.follow_orders(tape, meter.record, scale, meter.limit_bytes - meter.shift_bytes)
 
     # A tape that outgrows its record
 
@@ -284,6 +298,9 @@ class Segments:
 
     def before_write(self, cell: Cell) -> None:
         self.shared.guards.before_write(cell)
+
+    def recover(self) -> bool:
+        return self.meter.recover()
 
     def note_stale_cast(self, cell: Cell) -> None:
         self.shared.guards.stale_casts.note_write(cell)

@@ -8,6 +8,7 @@ from typing import Any
 from .costs import Costs
 from .device import RuntimeDevice
 from .guards import Guards
+from .offloading.offloader import Offloader
 from .op_calls import OpCall
 from .patterns import Patterns
 from .restoring import Unpacker
@@ -25,6 +26,7 @@ class Shared:
         self.room = Room(Tracker(device.torch_device), Costs(device.rates()), patterns)
         self.unpacker, self.guards = Unpacker(self.room), Guards(self.room)
         self.switches, self.has_partitioned_weights = switches, False
+        self.offloader: Offloader | None = None
         self.shards: Shards | None = None
         self.op_calls: dict[Any, OpCall] = {}
         self.weight_shapes: frozenset[tuple[int, ...]] = frozenset()

@@ -20,7 +20,7 @@ from .. import compat
 from .functions import catch_forward, run_function
 from .record import Manner
 from .runtime import Runtime
-from .splitting.deferred import Deferred, whole
+from .splitting.deferred import Deferred, through_function, whole
 from .taping_mode import active_taper
 
 BUDGET_SLOT = "_recompute_budget"  # the attribute of a model that its copies and pickles carry
@@ -89,7 +89,12 @@ def _for_the_engine(run_engine: Callable[..., Any]) -> Callable[..., Any]:
         for runtime in _runtimes():
             if (step := runtime.step_for_backward()) is not None:
                 run = partial(step.run_backward, run, roots, manner)
-        return run()
+        try:
+            return run()
+        except torch.OutOfMemoryError as error:
+            for runtime in _runtimes()[:1]:
+                runtime.explain(error)
+            raise
 
     return run_backward
 
@@ -98,6 +103,8 @@ def _for_the_engine(run_engine: Callable[..., Any]) -> Callable[..., Any]:
 def _apply_function(kind: Any, *args: Any, **kwargs: Any) -> Any:
     # DDP passes every output through a Function of its own, which is no reason to make the logits.
     if Deferred in map(type, args) and not kind.__module__.startswith("torch.nn.parallel"):
+        if (result := through_function(kind, args, kwargs)) is not None:
+            return result
         args = whole(args)
     if (taper := active_taper()) is None:
         return compat.apply_function(kind, *args, **kwargs)

@@ -30,8 +30,9 @@ from .recording import Recording
 from .restoring import Backward
 from .segments import Segments
 from .shared import MOST_CALLS, Shared
-from .splitting.counts import FEWEST_ROWS, Gauge
+from .splitting.counts import Gauge
 from .splitting.deferred import whole
+from .splitting.modules import call_in_chunks
 from .splitting.sites import SplitRules, Splitter
 from .tape import Handle, Tape
 from .taper import Taper
@@ -66,7 +67,9 @@ class Step:
         self.has_graph = self.has_finished_backward = self.is_closed = False
         self.keeps_graph = False  # as its latest backward pass did
         self.loss_types: set[str] = set()
-        self.is_broken = False  # a call of the model has raised, so the step shows only a part of one
+        self.is_broken = (
+            False  # a call of the model or a backward pass has raised, so the step shows only a part of one
+        )
         self.dropped_bytes = 0  # as the first backward pass began, if the step was meant to run as eager
         self._turns = self._parts = self._given_bytes = self._nodes_before_backward = 0
         self._first_graph: list[weakref.ref[Any]] = []  # while any of these lives, so does the first call's graph
@@ -148,7 +151,10 @@ class Step:
                     return call(*args, **kwargs)
             if place.block is None or (run := segments.begin_block(place, module, args, kwargs)) is None:
                 segments.note_tap(module, args[0] if args else None, is_result=False)
-                result = call(*args, **kwargs)
+                if place.chunked_width is not None and segments.block is not None and not place.is_unit:
+                    result = call_in_chunks(self.splitter, module, place.path, place.chunked_width, call, args, kwargs)
+                else:
+                    result = call(*args, **kwargs)
                 segments.note_tap(module, result, is_result=True)
                 return result
             try:
@@ -197,24 +203,15 @@ class Step:
     @contextmanager
     def aside(self) -> Iterator[Gauge]:
         """For a trial on a few rows, which is neither on the tape nor in the record."""
-        tracker, watcher, peak = self.room.tracker, self.watcher, [0]
+        watcher = self.watcher
         assert watcher is not None
-
-        def note(call: OpCall) -> None:
-            # The peak is scaled by the rows. Workspace beyond a wider copy of them is a weight's, and does not grow.
-            row_bytes = sum(each.nbytes for each in (*call.operands, *call.results) if FEWEST_ROWS in each.shape)
-            peak[0] = max(peak[0], tracker.live_bytes + min(call.workspace_bytes, 2 * row_bytes))
-
-        def take_peak() -> int:
-            highest, peak[0] = max(peak[0], tracker.live_bytes), 0
-            return highest
-
+        gauge, outer = Gauge(self.room.tracker), (watcher.before_op, watcher.after_op, watcher.fixed_shapes)
         try:
-            watcher.before_op, watcher.after_op = lambda _: None, note
+            watcher.before_op, watcher.after_op, watcher.fixed_shapes = lambda _: None, gauge.note, gauge
             with _NOTHING if self.depth else watcher, compat.suspended(self.segments.taping):
-                yield Gauge(lambda: tracker.live_bytes, take_peak)
+                yield gauge
         finally:
-            watcher.before_op, watcher.after_op = self._before_op, self._after_op
+            watcher.before_op, watcher.after_op, watcher.fixed_shapes = outer
 
     @compat.untraced
     def _begin_call(self, args: Any, kwargs: Any) -> int:
@@ -282,7 +279,10 @@ class Step:
     # What the watcher asks
 
     def _new_watcher(self) -> Watcher:
-        return Watcher(self.room.tracker, self.shared.device, self.shared.op_calls, self._before_op, self._after_op)
+        shared = self.shared
+        return Watcher(
+            self.room.tracker, shared.device, shared.op_calls, self._before_op, self._after_op, self.meter.recover
+        )
 
     def _before_op(self, need_bytes: int) -> None:
         if self.meter.short_of(need_bytes):
@@ -308,7 +308,7 @@ class Step:
                 return run()
         if (outer_nodes := self._nodes_outside(roots)) is None:
             return run()
-        backward, unpacker = Backward(self.meter, self._turns, manner), self.shared.unpacker
+        backward, unpacker = Backward(self.meter, self._turns, manner, self.shared.offloader), self.shared.unpacker
         try:
             with compat.overrides_off():
                 self._begin_backward(backward, roots, outer_nodes)
@@ -322,6 +322,9 @@ class Step:
             with self._watching(roots, ops is not _NOTHING), self.watcher or _NOTHING, hooks, ops:
                 result = run()
             self.segments.close()
+        except BaseException:
+            self.is_broken = True
+            raise
         finally:
             self.backward = unpacker.backward = None
             self.segments.reset()
@@ -361,7 +364,7 @@ class Step:
     def _needs_watching(self, outer_count: int) -> bool:
         """Whether the record cannot say what this backward pass holds. A CPU would not even tell us afterwards."""
         meter, device = self.meter, self.shared.device
-        if meter.mode is Mode.CAREFUL:
+        if meter.mode is Mode.CAREFUL or meter.is_wary:
             return not device.is_capturing()
         if meter.mode is not Mode.PLANNED or device.has_allocator:
             return meter.is_watched

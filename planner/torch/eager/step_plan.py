@@ -2,7 +2,7 @@
 
 Each taped call is an op. All that no tape can make again, such as weights and gradients, is *background*: one value
 that is handed from pass to pass. A pass's other work is one op, a *stage*, which in backward reads all that its tape
-saved.
+saved. A value that came back from the host is made by a `fetch`, an op with no inputs that runs again.
 """
 
 from __future__ import annotations
@@ -53,6 +53,14 @@ class _Builder:
         self.phases: tuple[list[Op], list[Op]] = ([], [])
         self.steps: tuple[list[str], list[str]] = ([], [])
         self._count = 0
+        segments = {each.segment.serial: each.segment for each in passes if each.segment is not None}
+        self.makers = {
+            (serial, value): segments[serial].origins.get(value, (serial, value))
+            for each in passes
+            for serial, value in each.fetches
+            if serial in segments
+        }
+        self.fetches: dict[tuple[int, int], str | None] = dict.fromkeys(self.makers.values())
         bodies = [self._body(each) for each in passes]
         levels = [shift_bytes + (each.note.own_start.at(each.scale) if each.note else 0) for each in passes]
         live = self._live_bytes(bodies)
@@ -90,13 +98,14 @@ class _Builder:
             for position, value in enumerate(flow.outputs):
                 taped.values[value] = f"{name}.{position}" if position else name
                 self.values[taped.values[value]] = Value(bytes=segment.sizes[value])
+            fetched = [value for value in flow.outputs if (segment.serial, value) in self.fetches]
             # With `replayable`, a random op's first run keeps its place, and it may run again.
             ops.append(
                 Op(
                     name,
                     cost.type,
                     inputs,
-                    tuple(taped.values[value] for value in flow.outputs),
+                    tuple(taped.values[value] for value in flow.outputs if value not in fetched),
                     time_us=cost.time_us,
                     workspace_bytes=max(0, cost.need_bytes - segment.bytes_of(flow.outputs)),
                     random=True,
@@ -104,7 +113,13 @@ class _Builder:
                     scope=segment.path_of(call),
                 )
             )
+            ops += [self._fetch(segment, call, value) for value in fetched]
         return ops, ()
+
+    def _fetch(self, segment: Segment, call: int, value: int) -> Op:
+        made = self.tapes[segment.serial].values[value]
+        name = self.fetches[segment.serial, value] = f"fetch_{made}"
+        return Op(name, "fetch", (), (made,), time_us=0.0, random=True, replayable=True, scope=segment.path_of(call))
 
     def _live_bytes(self, bodies: list[tuple[list[Op], tuple[str, ...]]]) -> list[int]:
         """Of the graph's own values at the start of each pass, with no plan."""
@@ -145,4 +160,7 @@ class _Builder:
             if key in self.tapes
             for rerun in program.reruns
         ]
-        self.steps[phase].extend([background, *reruns, *(op.name for op in ops), stage.name])
+        fetches = (self.fetches[self.makers[key]] for key in current.fetches if key in self.makers)
+        self.steps[phase].extend(
+            [background, *dict.fromkeys(filter(None, fetches)), *reruns, *(op.name for op in ops), stage.name]
+        )

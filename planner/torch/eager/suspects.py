@@ -14,7 +14,7 @@ class Suspect:
 
     def __init__(self, storage: torch.UntypedStorage, how: str) -> None:
         self.storage, self.how = weakref.ref(storage), how
-        self._before = _checksum(storage)
+        self._before = checksum(storage)
         self._unchanged_in = -1
 
     def has_changed(self) -> bool:
@@ -22,13 +22,13 @@ class Suspect:
         backward, storage = compat.backward_id(), self.storage()
         if storage is None or backward == self._unchanged_in != -1:
             return False
-        if storage.device.type != "meta" and not torch.equal(self._before, _checksum(storage)):
+        if storage.device.type != "meta" and not torch.equal(self._before, checksum(storage)):
             return True
         self._unchanged_in = backward
         return False
 
 
-def _checksum(storage: torch.UntypedStorage) -> torch.Tensor:
+def checksum(storage: torch.UntypedStorage) -> torch.Tensor:
     """Wrapping sums of its words. They are summed in their own type, which copies nothing."""
     with compat.modes_off(), compat.overrides_off():
         dtype = next(each for each in _WORDS if storage.nbytes() % each.itemsize == 0)

@@ -23,7 +23,7 @@ cdef class Tape:
     cdef public object segment, template, key, path, stream, reference, measures, rungs, share_bytes, backup
     cdef public long long rank, unit, run, made_bytes, largest_bytes, root_bytes, weight_bytes, untaped_bytes, dropped_bytes
     cdef public list calls, flows, packs, every, sizes, free, trained, outsiders, dropped
-    cdef public dict draws, held, versions, saved, origins, suspects, tokens, dropped_roots, takers
+    cdef public dict draws, held, versions, saved, origins, suspects, tokens, away, dropped_roots, takers
     cdef object __weakref__
     cpdef hold(self, value, tensor)
     @cython.locals(handles=list)

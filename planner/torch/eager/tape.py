@@ -88,6 +88,7 @@ class Tape:
         self.rungs: list[Rung] | None = None  # those still to take, the next one last
         self.dropped: list[int] = []  # saved values
         self.dropped_bytes = 0
+        self.away: dict[int, Any] = {}  # the parcels of the values that it has sent to the host, and then dropped
         self.dropped_roots: dict[int, tuple[Tape, int]] = {}  # with their origins
         # For each value that later tapes have dropped as a root: all that held it, and their numbers for it.
         self.takers: dict[int, list[tuple[weakref.ref[Tape], int]]] = {}
@@ -168,6 +169,7 @@ class Tape:
         """Nothing more will be made from its sources."""
         self.held.clear()
         self.saved.clear()
+        self.away.clear()
         self.rungs, self.backup = [], None
 
     # Writes
@@ -216,9 +218,15 @@ class Tape:
                     break
         return sorted(missing, reverse=True)
 
+    def at_hand(self) -> list[int]:
+        """The values that it can get without running a call of its own."""
+        return sorted({*self.held, *self.dropped_roots, *self.away})
+
+    def away_bytes(self, is_on_card: bool) -> int:
+        return sum([parcel.nbytes for parcel in self.away.values() if parcel.is_on_card == is_on_card])
+
     def program(self, wanted: Sequence[int]) -> Program:
-        at_hand = sorted((*self.held, *self.dropped_roots))
-        program: Program | None = self.segment.structure.program(at_hand, wanted)
+        program: Program | None = self.segment.structure.program(self.at_hand(), wanted)
         if program is None:
             raise self._lost("a tensor that it was made from has been changed in place")
         for value in program.sources:
@@ -232,7 +240,7 @@ class Tape:
         tensor, suspect = self.held.pop(value), self.suspects.pop(value, None)
         if self.backup is not None and (copy := self.backup.of(tensor, self.versions[value])) is not None:
             self.hold(value, copy)
-        elif self.segment.structure.program(sorted((*self.held, *self.dropped_roots)), [value]) is None:
+        elif self.segment.structure.program(self.at_hand(), [value]) is None:
             what = "a weight" if isinstance(tensor, Parameter) else "a tensor"
             how = "in place" if suspect is None else suspect.how
             raise self._lost(f"{what} of shape {list(tensor.shape)} that it was made from has been changed {how}")
@@ -245,9 +253,9 @@ class Tape:
         return values
 
     def sources(self, wanted: Sequence[int]) -> dict[int, torch.Tensor]:
-        if not self.held.keys() >= set(wanted):
+        if not self.held.keys() | self.away.keys() >= set(wanted):
             raise self._lost("a tensor that it was made from has been changed in place")
-        values = {value: self.held[value] for value in wanted}
+        values = {value: self.held[value] if value in self.held else self.away[value].take() for value in wanted}
         for tensor in values.values():
             if not tensor.untyped_storage().nbytes() and tensor.numel():
                 raise PlannerError(

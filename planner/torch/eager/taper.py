@@ -12,6 +12,7 @@ import weakref
 from collections.abc import Callable, Collection, Iterable, Sequence
 from dataclasses import dataclass, field
 from enum import Enum
+from functools import partial
 from typing import Any, Protocol
 
 import numpy as np
@@ -21,6 +22,7 @@ from torch.nn import Parameter
 
 from .. import compat
 from .device import RuntimeDevice
+from .full_card import retried
 from .op_info import has_storage, is_partitioned, is_plain, tensors_in
 from .refills import Refill, Refills, refilled
 from .replay import Ambient, GeneratorState, Operand, copy_of
@@ -32,6 +34,7 @@ from .wrapped import MOVED, Placement, Shards, local, on_local_tensors, through_
 _reference, _is_any_autocast_enabled = weakref.ref, compat.is_any_autocast_enabled
 _dispatch_mode_count, _uses_onednn = compat.dispatch_mode_count, compat.uses_onednn
 NO_ALARM = 2**62
+_OUT_OF_MEMORY = object()
 _ANY_CALL = Traits("", probes=compat.ALL_KERNEL_PROBES)
 _IMMUTABLE = frozenset(
     [int, float, bool, complex, str, range, type(None), type(...)]  # noqa: RUF005
@@ -47,6 +50,9 @@ class Listener(Protocol):
 
     def alarm(self) -> None:
         """The tape has outgrown what was expected of it."""
+
+    def recover(self) -> bool:
+        """The card is full. Gives whether more has been dropped."""
 
     def defer(self, function: Any, name: str, args: Any, kwargs: Any) -> Tensor | None:
         """A stand-in for a wide product's result, if it is to run in chunks."""
@@ -158,7 +164,14 @@ class Taper:
             if deferred is not None:
                 return deferred
         draws = self.device.generators(args, kwargs or {}) if traits.may_draw and self.may_draw else None
-        result = function(*args, **kwargs) if kwargs else function(*args)
+        try:
+            result = function(*args, **kwargs) if kwargs else function(*args)
+        except torch.OutOfMemoryError:
+            if self.observer is not None or (traits.may_draw and not _is_plain_attention(traits, args, kwargs)):
+                raise  # a recorded step has tried each op again already
+            result = _OUT_OF_MEMORY
+        if result is _OUT_OF_MEMORY:
+            result = retried(partial(self._run_afresh, function, args, kwargs or {}), self.listener.recover)
         if args and (result is args[0] or (traits.may_alias and type(result) is Tensor and _is_view(result, args[0]))):
             return result
         if self._is_taping_now() and (self.may_draw or not traits.may_draw):
@@ -173,6 +186,10 @@ class Taper:
                 return result
         self.count(result)
         return result
+
+    def _run_afresh(self, function: Any, args: Any, kwargs: dict[str, Any]) -> Any:
+        self.packs = []  # of the try that failed
+        return function(*args, **kwargs)
 
     def _run_on_shards(self, shards: Shards, function: Any, traits: Traits, args: Any, kwargs: dict[str, Any]) -> Any:
         """DTensors draw from a generator of their own, so a call that may draw is left off the tape too."""
@@ -680,6 +697,10 @@ def _operand_for(tensor: Tensor, items: Any, found: list[Any]) -> Operand | None
 def _weight_behind(tensor: Tensor) -> Tensor:
     base = tensor if tensor._base is None else tensor._base
     return getattr(base, "weight", base)
+
+
+def _is_plain_attention(traits: Traits, args: Any, kwargs: Any) -> bool:
+    return traits.name == "scaled_dot_product_attention" and not (any(args[4:5]) or (kwargs or {}).get("dropout_p"))
 
 
 def _has_generator(args: Any, kwargs: Any) -> bool:

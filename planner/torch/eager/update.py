@@ -46,7 +46,7 @@ class Update:
         def note(call: OpCall) -> None:
             self._watched_bytes = max(self._watched_bytes, tracker.live_bytes + call.workspace_bytes)
 
-        self._watcher = Watcher(tracker, shared.device, {}, lambda _: None, note)
+        self._watcher = Watcher(tracker, shared.device, {}, lambda _: None, note, lambda: False)
         self._watcher.__enter__()
 
     def abandon(self) -> None:

@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 import sys
-from collections.abc import Callable, Collection, Iterator, Sequence
+from collections.abc import Callable, Container, Iterator, Sequence
 from contextlib import ExitStack, contextmanager
 from functools import cache, partial
 from typing import Any
@@ -13,6 +13,7 @@ import torch
 from .. import compat
 from .autograd_graph import nodes_behind
 from .device import RuntimeDevice
+from .full_card import retried
 from .op_calls import OpCall, guessed_result_bytes, guessed_workspace, layouts_of
 from .op_info import OP_INFO, OpInfo, dispatches_itself, has_storage, tensors_in
 from .tracker import FIXED, UNSEEN, Cell, Tracker
@@ -30,12 +31,13 @@ class Watcher(compat.DispatchMode):
         known: dict[Any, OpCall],
         before_op: Callable[[int], None],
         after_op: Callable[[OpCall], None],
+        recover: Callable[[], bool],
     ) -> None:
         """`known` has the calls that earlier steps measured. `before_op` is told the bytes that the op will need."""
         super().__init__()
         self.tracker, self.device, self.known = tracker, device, known
-        self.before_op, self.after_op = before_op, after_op
-        self.fixed_shapes: Collection[tuple[int, ...]] = ()  # a tensor of one of these is taken for a weight's kin
+        self.before_op, self.after_op, self.recover = before_op, after_op, recover
+        self.fixed_shapes: Container[tuple[int, ...]] = ()  # a tensor of one of these is taken for a weight's kin
         self.collective_bytes = 0  # the largest operand of one
         self.underrated_bytes = 0  # the most that an op at new shapes has needed beyond our guess
         self._may_accumulate: Callable[[torch.Tensor, torch.Tensor], bool] | None = None
@@ -68,10 +70,10 @@ class Watcher(compat.DispatchMode):
                 guessed_result_bytes(info, call.operands, args, kwargs) + guessed_workspace(info, call.operands, ())
             )
             self.before_op(expected_bytes)
-            made = self.device.run_first(call, info, args, kwargs)
+            made = self._run(partial(self.device.run_first, call, info, args, kwargs), info, args)
         else:
             self.before_op(expected_bytes := call.need_bytes)
-            made = info.kernel(*args, **kwargs)
+            made = self._run(partial(info.kernel, *args, **kwargs), info, args)
         results = [made] if type(made) is torch.Tensor else tensors_in([made])
         new_bytes = self._meet([each for each in results if id(each) not in map(id, given)] if is_hidden else results)
         call.need_bytes = max(call.need_bytes or 0, new_bytes + call.workspace_bytes)
@@ -83,6 +85,14 @@ class Watcher(compat.DispatchMode):
             self.collective_bytes = max([self.collective_bytes, *(operand.nbytes for operand in call.operands)])
         self.after_op(call)
         return made
+
+    def _run(self, run: Callable[[], Any], info: OpInfo, args: Any) -> Any:
+        try:
+            return run()
+        except torch.OutOfMemoryError:
+            if not info.is_pure_on(args):
+                raise
+        return retried(run, self.recover)
 
     def _is_on_other_card(self, tensor: torch.Tensor) -> bool:
         own = self.tracker.device

@@ -40,6 +40,7 @@ class Changes:
         has_four_bits = asked.options.quantize == "nf4"
         ladders: dict[str, Iterable[Changed]] = {
             "Splitting": [] if asked.question.split or not asked.has_room_for_state else [{"split": True}],
+            "Expandable segments": self._allocator_settings(),
             "A leaner optimizer": self._optimizers(),
             "LoRA": [self.lora] if self.lora else [],
             "4-bit weights": [] if has_four_bits else [four_bits],
@@ -65,6 +66,12 @@ class Changes:
             return None
 
     # Other set-ups
+
+    def _allocator_settings(self) -> list[Changed]:
+        """If the tensors fit, and only their blocks do not."""
+        asked = self.asked
+        decides = self.plan.allocated_bytes <= asked.budget_bytes and not asked.question.expandable_segments
+        return [{"expandable_segments": True}] * decides
 
     def _optimizers(self) -> list[Changed]:
         """Those that save at least what is lacking."""
@@ -154,4 +161,5 @@ def _round_numbers(limit: int) -> list[int]:
 
 
 def _flags(step: Changed) -> str:
-    return " ".join(f"--{name}" if setting is True else f"--{name} {setting}" for name, setting in step.items())
+    flags = {f"--{name.replace('_', '-')}": setting for name, setting in step.items()}
+    return " ".join(flag if setting is True else f"{flag} {setting}" for flag, setting in flags.items())

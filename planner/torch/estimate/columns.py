@@ -174,6 +174,7 @@ class Columns:
         if report is None:
             return replace(column, run=replace(column.run, fits=False)), False
         given = given_bytes if given_bytes < self.budget_bytes else None
+        column = replace(column, run=replace(column.run, host_bytes=report.host_bytes))
         return replace(column, given_bytes=given, recomputed=report.recomputed, splits=report.split), True
 
     # From a recording to its figures

@@ -13,14 +13,17 @@ from ...cost.devices import Device
 from ...pipeline.request import make_request
 from ...support.budget_warning import BudgetWarning
 from ...support.errors import BudgetError
+from ...support.units import host_bytes
 from ..eager import host_time
 from ..eager.attaching import attach, detach
 from ..eager.device import RuntimeDevice
 from ..eager.modes import Mode
+from ..eager.offloading.link import Link
 from ..eager.op_calls import OpCall
 from ..eager.op_info import OpInfo
 from ..eager.report import Report, report_of
 from ..eager.runtime import Options, Runtime
+from .link import ModelledLink
 from .step import TracedStep, WeightlessStep
 
 _MOST_STEPS = 4
@@ -47,6 +50,9 @@ class ModelledCard(RuntimeDevice):
 
     def rates(self) -> Device:
         return self.recorder.device
+
+    def host_link(self) -> Link:
+        return ModelledLink(self.recorder)
 
     def add_product(self, total: torch.Tensor, left: torch.Tensor, right: torch.Tensor) -> None:
         total.add_(left @ right)
@@ -86,7 +92,11 @@ def record_careful(step: WeightlessStep) -> TracedStep:
 
 @contextmanager
 def _applied(step: WeightlessStep, budget_bytes: int | None) -> Iterator[Runtime]:
-    options = Options(make_request("min" if budget_bytes is None else max(1, budget_bytes)), None, step.question.split)
+    request = make_request("min" if budget_bytes is None else max(1, budget_bytes))
+    # A careful step runs on a short stack, which would never fill the host's memory.
+    options = Options(
+        request, None, step.question.split, host_bytes(step.question.offload) * (budget_bytes is not None)
+    )
     with ExitStack() as stack:
         stack.enter_context(warnings.catch_warnings(action="ignore", category=BudgetWarning))
         stack.enter_context(step.started(lambda: _host_cost(runtime)))

@@ -37,14 +37,14 @@ class Recorder(Weightless):
         """`host_cost` is asked at each op."""
         self.trace, self._host_cost = Trace(), host_cost
         self.branches = Branches()
-        self.host_us = self.card_us = 0.0
+        self.host_us = self.card_us = self.link_us = 0.0
         self._allocations: dict[int, _Allocation] = {}  # by the id of the storage
         self._blas_threads: set[bool] = set()
         self._last_sum: tuple[int, _Allocation, _Allocation] | None = None
 
     def begin_step(self) -> None:
         self.trace.last_step_at = len(self.trace.events)
-        self.host_us = self.card_us = 0.0
+        self.host_us = self.card_us = self.link_us = 0.0
 
     def mark(self, tensors: Iterable[Any], role: str, stream: int = 0) -> None:
         """Say what these tensors are for. Those that were there before the recording are allocated now."""

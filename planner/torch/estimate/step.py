@@ -41,7 +41,7 @@ class WeightlessStep:
         self.setup, self.question, self.cards, self.recorder = setup, question, cards, recorder
         self.example, self.model = setup.example, setup.example.model
         self.layers = repeated_layers(self.model)
-        self.weights = list(self.model.parameters())
+        self.weights, self.buffers = list(self.model.parameters()), list(self.model.buffers())
         self.trained = [weight for weight in self.weights if weight.requires_grad]
         self.optimizer = optimizer_named(question.optimizer) if question.optimizer else None
         self.sharding: Sharding | None = None
@@ -98,9 +98,10 @@ class WeightlessStep:
         """A new recording, with the model and its inputs on the card."""
         recorder, self.coming_state_bytes = self.recorder, sum(self.state_sizes())
         recorder.restart(host_cost)
+        recorder.trace.is_expandable = self.question.expandable_segments
         for weight in self.weights:
             recorder.trace.allocate(self.stored_bytes(weight), WEIGHTS)
-        recorder.mark(self.model.buffers(), WEIGHTS)
+        recorder.mark(self.buffers, WEIGHTS)
         recorder.mark(self.example.tensors().values(), ACTIVATIONS)
         if self.cards > 1:
             self.sharding = Sharding(self.model, self.layers, self.cards, self._stored_width, recorder)

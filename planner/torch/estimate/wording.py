@@ -6,7 +6,7 @@ from collections.abc import Iterator
 
 import torch
 
-from ...support.units import format_bytes
+from ...support.units import format_bytes, host_bytes
 from .columns import Columns
 
 _HALVES = (torch.bfloat16, torch.float16)
@@ -32,6 +32,8 @@ def setup(columns: Columns) -> str:
         f"sharded over {step.cards} cards": step.cards > 1,
         "accumulated gradients": question.accumulate,
         "no splitting": not question.split,
+        f"offloading up to {format_bytes(host_bytes(question.offload))}": host_bytes(question.offload),
+        "expandable segments": question.expandable_segments,
     }
     return ", ".join(part for part, applies in parts.items() if applies)
 
@@ -61,6 +63,10 @@ def assumptions(columns: Columns, unfused: set[str], has_fused_loss: bool) -> It
     if step.cards > 1:
         yield f"FSDP2 shards each layer over {step.cards} cards, joined by their own links."
         yield "The batch and all figures are for one card."
+    if host_bytes(question.offload):
+        rate = f"{device.host_link_bytes_per_s / 1e9:.0f} GB/s"
+        yield f"Copies to and from the host run at {rate} beside the kernels. Offloading is untested on a real card."
+        yield "The plan's largest batch is at least the one shown, which is worked out without offloading."
     if card := device.card:
         if (
             torch.float32 in types
@@ -89,6 +95,8 @@ def code(columns: Columns, given_bytes: int | None) -> Iterator[str]:
     """`given_bytes` is the budget for `apply`, if it must be less than the one that was asked for."""
     step, question, options = columns.step, columns.question, columns.options
     half = next((weight.dtype for weight in step.weights if weight.dtype in _HALVES), torch.float32)
+    if question.expandable_segments:
+        yield "# Start the program with PYTORCH_CUDA_ALLOC_CONF=expandable_segments:True in its environment."
     if question.rates.tf32:
         yield 'torch.set_float32_matmul_precision("high")'
     if options.quantize:
@@ -114,6 +122,7 @@ def code(columns: Columns, given_bytes: int | None) -> Iterator[str]:
         "budget": given_bytes or (None if question.budget is None else columns.budget_bytes),
         "optimizer": question.optimizer,
         "split": None if question.split else False,
+        "offload": question.offload if host_bytes(question.offload) else None,
     }
     spelled = (f", {name}={_literal(item)}" for name, item in arguments.items() if item is not None)
     yield f"model = planner.torch.apply(model{''.join(spelled)})"

@@ -34,6 +34,7 @@ def arguments():
     add("--budgets", type=int, default=5, choices=range(1, 6), help="how many of its five each program runs at")
     add("--no-memory", action="store_true", help="do not look for silent misses of the budget")
     add("--card", action="store_true", help="run on the simulated card")
+    add("--offload", action="store_true", help="likewise, with offloading")
     add("--shrink", type=int, default=10, metavar="N", help="how many unlike failures to shrink (10)")
     add("--out", type=Path, metavar="FOLDER", help="write shrunk programs there, and do not print them")
     add("--timeout", type=float, default=60, metavar="SECONDS", help="after which one run has hung (60)")
@@ -63,7 +64,8 @@ def survey(seeds, budgets, jobs, judge):
     print(f"\n{'':40}{'runs':>8}{'programs':>10}")
     for outcome in Outcome:
         print(f"{outcome.value:40}{runs[outcome]:8}{programs[outcome]:10}")
-    print(f"{len(failures)} of {len(seeds)} programs fail. {used['recomputed']} recomputed, and {used['split']} split.")
+    counts = f"{used['recomputed']} recomputed, {used['split']} split, and {used['host_bytes']} offloaded"
+    print(f"{len(failures)} of {len(seeds)} programs fail. {counts}.")
     return sorted(failures, key=lambda failure: (gravity(failure[1]), failure[0].seed))
 
 
@@ -109,7 +111,9 @@ def main():
     print(f"Judging {Path(planner.__file__).parent}", flush=True)
     logging.disable(logging.WARNING)
     warm_up()
-    judge = partial(judged, timeout_s=given.timeout, on_card=given.card, memory=not given.no_memory)
+    judge = partial(
+        judged, timeout_s=given.timeout, on_card=given.card, offloads=given.offload, memory=not given.no_memory
+    )
     failures = survey(given.seeds, given.budgets, given.jobs, judge)
     explain(list(failures), given.shrink, given.out, judge)
     return int(bool(failures))

@@ -109,6 +109,29 @@ LAYERS = {
         "self.slot = nn.Parameter(torch.zeros(D, D), requires_grad=False)\n"
         "self.staging, *self.host = numpy_copy(torch.randn(3, D, D) / 8)",
     ),
+    **{
+        f"adapted_mlp{suffix}": Feature(
+            "x = x * 1\nh = self.mlp(x)\n...\nx = x + h" if oddity else "x = x * 1\nx += self.mlp(x * 1)",
+            EFFECT if oddity == "keeps" else Trait.NONE,
+            f"self.mlp = AdaptedMLP(D, WIDE, {oddity!r})",
+            weight=weight,
+        )
+        for suffix, oddity, weight in (
+            ("", None, 1),
+            ("_acted_on", "none", 3),
+            ("_that_keeps", "keeps", 0.5),
+            ("_that_mixes_rows", "mixes rows", 0.5),
+        )
+    },
+    **{
+        f"wide_own_norm{'_that_writes' * writes}": Feature(
+            "wide = x.repeat(1, 1, WIDE // D)\nh = self.norm(wide)\n...\nx = x + h[..., :D] + wide[..., -D:]",
+            init=f"self.norm = OwnNorm(WIDE, {writes})",
+            width="WIDE",
+            weight=0.5 if writes else 1.5,
+        )
+        for writes in (False, True)
+    },
     "on_the_stream": Feature("h = x * 1\n...\nx = h.sin() + x"),
     "layer_norm": Feature("h = self.norm(x)\n...\nx = h * 1", init="self.norm = nn.LayerNorm(D)", weight=2),
     "batch_norm": Feature("x = self.norm(x.mT).mT", EFFECT, "self.norm = nn.BatchNorm1d(D)", weight=2),

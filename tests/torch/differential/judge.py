@@ -93,7 +93,11 @@ def trials_of(program, count=5):
 class Judge:
     """With `on_card`, both sides run on the simulated card. `apply` is what is being judged."""
 
-    def __init__(self, program, on_card=False, memory=True, apply=planner.torch.apply):
+    def __init__(self, program, on_card=False, memory=True, apply=planner.torch.apply, offloads=False):
+        if offloads:
+            chance = random.Random(f"offloading {program.seed}")
+            on_card = chance.choice(("early", "late"))
+            apply = partial(apply, offload=chance.choice(("200KiB", "2MiB", "64MiB")))
         self.program, self.run, self.apply = program, partial(run, on_card=on_card), apply
         self.memory = memory and Trait.UNMEASURED not in program.traits()
         self.source, self.on_card = render(program), on_card

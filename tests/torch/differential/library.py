@@ -181,6 +181,42 @@ def count_call(*_):
     count("hook")
 
 
+class Adapted(nn.Linear):
+    def __init__(self, depth, width):
+        super().__init__(depth, width)
+        self.first, self.second = nn.Linear(depth, 2, bias=False), nn.Linear(2, width, bias=False)
+
+    def forward(self, x):
+        result = super().forward(x)
+        result += self.second(self.first(x)) * 0.5
+        return result
+
+
+class AdaptedMLP(nn.Module):
+    def __init__(self, width, wide, oddity=None):
+        super().__init__()
+        self.gate, self.up, self.down = Adapted(width, wide), Adapted(width, wide), Adapted(wide, width)
+        self.oddity = oddity
+
+    def forward(self, x):
+        h = F.silu(self.gate(x)) * self.up(x)
+        if self.oddity == "keeps":
+            S.kept["hidden"] = [h]
+        elif self.oddity == "mixes rows":
+            h = h - h.mean(1, keepdim=True)
+        return self.down(h)
+
+
+class OwnNorm(nn.Module):
+    def __init__(self, width, writes=False):
+        super().__init__()
+        self.weight, self.writes = nn.Parameter(torch.rand(width) + 0.5), writes
+
+    def forward(self, x):
+        wide = x.mul_(0.9).float() if self.writes else x.float()
+        return self.weight * (wide * torch.rsqrt(wide.pow(2).mean(-1, keepdim=True) + 1e-3)).type_as(x)
+
+
 class Straight(torch.autograd.Function):
     @staticmethod
     def backward(ctx, gradient):

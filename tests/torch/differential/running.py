@@ -20,6 +20,7 @@ from planner.support.attributes import attribute_replaced
 from planner.torch.eager.runtime import Runtime
 from planner.torch.eager.step import Step
 from tests.torch.card import Card
+from tests.torch.linked_card import SLOW, LinkedCard
 
 MODULE, JUDGING, STEP_END = "differential_program", "judging", "end of a step"
 # The program's own checkpoint saves the CPU's generator out of any runtime's sight. That takes nothing of a card.
@@ -39,7 +40,7 @@ class Run:
     seen_peaks: list = field(default_factory=list)  # without the program's own code around the model
     resident_bytes: int = 0  # the most that is held between steps, and the gradients
     between_steps_bytes: int = 0
-    used: set = field(default_factory=set)  # of "recomputed" and "split"
+    used: set = field(default_factory=set)  # of "recomputed", "split" and "host_bytes"
 
 
 @dataclass
@@ -85,8 +86,12 @@ def switches():
 
 
 def run(source, apply=None, measure=False, on_card=False):
-    """With no `apply`, this is eager. A card's allocator tells the peaks. Otherwise `measure` turns on the profiler."""
-    result, hooks, card = Run(), nn_hooks(), Card() if on_card else None
+    """With no `apply`, this is eager. A card's allocator tells the peaks. Otherwise `measure` turns on the profiler.
+
+    `on_card` may say when a card with a link to the host runs its copies: "early" or "late".
+    """
+    card = LinkedCard(on_card, rates=SLOW) if isinstance(on_card, str) else Card() if on_card else None
+    result, hooks = Run(), nn_hooks()
     measure &= not on_card
     with warnings.catch_warnings(record=True) as said:
         warnings.simplefilter("always")
@@ -97,6 +102,7 @@ def run(source, apply=None, measure=False, on_card=False):
             card.installed() if card else calls_marked() if measure else nullcontext(),
         ):
             train(module, apply, result, span)
+    result.left_on += [f"a race: {race}" for race in card.races[:1]] if card else []
     result.is_warned = any(issubclass(warning.category, planner.torch.BudgetWarning) for warning in said)
     for key in nn_hooks() - hooks:  # a program that raised had no chance to remove its own
         del torch.nn.modules.module._global_forward_hooks[key]
@@ -174,7 +180,7 @@ def used_by(model):
         report = planner.torch.report(model)
     except planner.PlannerError:  # it has no budget
         return set()
-    return {name for name in ("recomputed", "split") if getattr(report, name)}
+    return {name for name in ("recomputed", "split", "host_bytes") if getattr(report, name)}
 
 
 def changes_in(events):

@@ -43,6 +43,15 @@ RIGHT = {
         ),
         EXACT,
     ),
+    "a new head after an interrupted backward pass": (
+        Program(
+            blocks=(uses("mlp_no_residual"),),
+            forward=around("autocast_uncached", "one_call"),
+            backward=uses("backward_interrupted"),
+            events=uses("biases_written", "head_replaced"),
+        ),
+        Trial("share", True, 0.9),
+    ),
     "a large buffer": (Program(blocks=(uses("streamed_weights", "mlp"),) * 2, events=uses("buffers_written")), EXACT),
     "other data for a shared tensor": (
         Program(blocks=((Use("wide_mlp", uses("write_dlpack", "assign_data_later")),),)),

@@ -257,3 +257,16 @@ def test_the_unplanned_peak_of_a_split_head_does_not_multiply_a_kernels_copy_of_
     ours = planner.torch.report(train(model, step, "60%").model)
     assert ours.split
     assert ours.eager_peak_bytes < 1.2 * train(model, step).peak
+
+
+def test_an_optimizers_state_counts_once():
+    model = planner.torch.apply(
+        Stack(block=lambda: torch.nn.Sequential(torch.nn.Linear(32, 4096), torch.nn.Linear(4096, 32))), "1GiB"
+    )
+    optimizer = torch.optim.AdamW(model.parameters(), fused=True)
+    for _ in range(3):
+        model(torch.ones(2, 32)).sum().backward()
+        optimizer.step()
+        optimizer.zero_grad()
+    weight_bytes = sum(weight.nbytes for weight in model.parameters())
+    assert planner.torch.report(model).eager_peak_bytes == pytest.approx(4 * weight_bytes, rel=0.03)

@@ -85,6 +85,34 @@ def test_the_default_budget_fits_a_card_that_eager_overflows():
     assert report.recomputed
 
 
+def test_a_card_that_is_full_before_the_budget_is_reached_has_more_dropped():
+    def step(model, number, card):
+        return backward(model(rows(2**14)).square().mean())
+
+    def make(card):
+        return Stack(12)
+
+    expected, eager_peaks, _ = train(make, step=step, steps=5)
+    card = Card(max(eager_peaks) * 6 // 10)
+    with pytest.MonkeyPatch.context() as patch:
+        patch.setattr("planner.torch.eager.runtime.warn", (said := []).append)
+        found, peaks, report = train(make, int(0.9 * max(eager_peaks)), step, steps=5, card=card, split=False)
+    assert found == expected and report.steps["planned"] == 4
+    assert card.allocator.cache_flushes and peaks[-1] > 0.6 * card.allocator.capacity_bytes
+    assert all("expandable_segments:True" in message for message in said)
+
+
+def test_a_card_that_is_full_of_pieces_names_the_setting_that_helps():
+    def step(model, number, card):
+        pieces = [torch.empty(MIB // 4 + 128) for _ in range(57)]
+        del pieces[::2]
+        return backward(model(rows(2**16)).square().mean())
+
+    with pytest.raises(torch.OutOfMemoryError) as raised:
+        train(with_dropout, "64MiB", step, card=Card(90 * MIB))
+    assert "expandable_segments:True" in raised.value.__notes__[0]
+
+
 def test_memory_that_others_take_on_the_card_counts():
     def step(model, number, card):
         held.extend([torch.zeros(MIB // 4)] * (number == 2))

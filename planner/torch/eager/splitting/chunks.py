@@ -19,7 +19,7 @@ from .products import SharedWeight, with_contents
 _NONE: Mapping[Leaf, torch.Tensor] = {}
 
 
-def _bounds(rows: int, count: int) -> list[tuple[int, int]]:
+def bounds_of(rows: int, count: int) -> list[tuple[int, int]]:
     count = max(1, min(count, rows))
     return list(pairwise(-(-rows * at // count) for at in range(count + 1)))
 
@@ -33,7 +33,7 @@ def joined(result: Expression, rows: int, count: int, before: Callable[[int], No
 
     `before` is called with the number of each chunk, and with their count once the last is done.
     """
-    parts, bounds, with_grad = in_order([result]), _bounds(rows, count), torch.is_grad_enabled()
+    parts, bounds, with_grad = in_order([result]), bounds_of(rows, count), torch.is_grad_enabled()
     shared: dict[Any, Any] = {}
     pieces: dict[Rows, Sequence[torch.Tensor]] = {}
     for leaf in (part for part in parts if isinstance(part, Leaf)):
@@ -77,21 +77,22 @@ def summed(
     leaves = [part for part in in_order([result]) if isinstance(part, Leaf)]
     needs_gradient = [torch.is_grad_enabled() and leaf.tensor.requires_grad for leaf in leaves]
     return _Sum.apply(
-        _Summing(result, leaves, needs_gradient, rows, count, scale, is_tied, checks_versions),
+        Summing(result, leaves, needs_gradient, rows, count, scale, is_tied, checks_versions),
         *(leaf.tensor for leaf in leaves),
     )
 
 
 @dataclass
-class _Summing:
+class Summing:
     result: Expression
     leaves: list[Leaf]
     needs: list[bool]
     rows: int
     count: int
     scale: Any
-    is_tied: bool
-    checks_versions: bool
+    is_tied: bool = False
+    checks_versions: bool = True
+    seeds: torch.Tensor | None = None  # a gradient for each row of the result, in place of its sum's
     seed: torch.Tensor | None = None  # of each chunk's backward pass
 
     def with_gradients(self) -> tuple[torch.Tensor, list[torch.Tensor | None]]:
@@ -105,7 +106,7 @@ class _Summing:
             elif is_needed:
                 gathered[leaf] = torch.zeros_like(leaf.tensor)
         with torch.set_grad_enabled(any(self.needs)), unhooked():
-            sums = [self._chunk(parts, shared, gathered, *bounds) for bounds in _bounds(self.rows, self.count)]
+            sums = [self._chunk(parts, shared, gathered, *bounds) for bounds in bounds_of(self.rows, self.count)]
         gradients = dict(gathered)
         for leaf, given in shared.items():
             gradients[leaf] = (given.gradient and given.gradient.take()) if isinstance(leaf, Weight) else given.grad
@@ -118,6 +119,9 @@ class _Summing:
         for leaf in gathered:
             inputs[leaf].requires_grad_()
         [made] = evaluate(parts, [self.result], shared | inputs, any(self.needs))
+        if self.seeds is not None:
+            compat.run_engine((made,), (self.seeds[start:stop],))
+            made = made.new_zeros(())
         total = made.sum(dtype=torch.promote_types(made.dtype, torch.float32))
         del made
         if total.requires_grad:
@@ -145,7 +149,7 @@ class _Sum(torch.autograd.Function):  # type: ignore[misc]
     is_transparent = False  # it runs once
 
     @staticmethod
-    def forward(context: Any, summing: _Summing, *_: torch.Tensor) -> torch.Tensor:
+    def forward(context: Any, summing: Summing, *_: torch.Tensor) -> torch.Tensor:
         with compat.suspended(compat.top_function_mode(TapingMode)):  # it writes only to tensors of its own
             total, context.gradients = summing.with_gradients()
             # Eager saves no bias, so a program may change one before a backward pass that evaluates all this again.
@@ -177,7 +181,7 @@ class _Sum(torch.autograd.Function):  # type: ignore[misc]
         return None, *gradients
 
 
-def _refuse_if_needed(changed: list[Leaf], summing: _Summing) -> None:
+def _refuse_if_needed(changed: list[Leaf], summing: Summing) -> None:
     parts = saved_parts(summing.result)
     saved = [leaf for leaf in changed if leaf in parts]
     for leaf in saved if summing.checks_versions else ():

@@ -2,14 +2,16 @@
 
 from __future__ import annotations
 
-from collections.abc import Callable, Iterator
+from collections.abc import Iterator
 from typing import Any, NamedTuple
 
 import torch
 
 from ... import compat
 from ..host_time import HOST_US, TAPED
+from ..op_calls import OpCall
 from ..op_info import tensors_in
+from ..tracker import Tracker
 from . import chunks
 from .expression import Expression, Leaf, RowOp, Rows, Weight, evaluate
 from .products import SharedWeight
@@ -35,11 +37,28 @@ class Footprint(NamedTuple):
         return max(self.forward_bytes, self.backward_bytes)
 
 
-class Gauge(NamedTuple):
-    """Reads the step's memory."""
+class Gauge:
+    """Reads the part of the step's memory that grows with the rows, during a trial on a few."""
 
-    live_bytes: Callable[[], int]
-    take_peak: Callable[[], int]  # since it was last taken
+    def __init__(self, tracker: Tracker) -> None:
+        self._tracker, self._peak_bytes = tracker, 0
+
+    def __contains__(self, shape: Any) -> bool:
+        """Whether a tensor of this shape is a weight's kin, such as an unpacked one."""
+        return len(shape) == 2 and min(shape) > FEWEST_ROWS
+
+    def live_bytes(self) -> int:
+        return self._tracker.seen.scaled_bytes + self._tracker.unseen.scaled_bytes
+
+    def note(self, call: OpCall) -> None:
+        """Workspace beyond a wider copy of the rows is a weight's too."""
+        row_bytes = sum(each.nbytes for each in (*call.operands, *call.results) if FEWEST_ROWS in each.shape)
+        self._peak_bytes = max(self._peak_bytes, self.live_bytes() + min(call.workspace_bytes, 2 * row_bytes))
+
+    def take_peak(self) -> int:
+        """Since it was last taken."""
+        peak_bytes, self._peak_bytes = max(self._peak_bytes, self.live_bytes()), 0
+        return peak_bytes
 
 
 def footprint_of(

@@ -11,6 +11,7 @@ import torch
 
 from ....support.errors import PlannerError
 from ... import compat
+from ..known_code import is_known_library
 from ..op_info import mapped, tensors_in
 from ..taping_mode import TapingMode
 from ..traits import name_of, words
@@ -118,6 +119,16 @@ def whole(arguments: Any) -> Any:
     return mapped(arguments, Deferred, lambda tensor: tensor.pending.make() if _is_as_made(tensor) else tensor)
 
 
+def through_function(kind: Any, args: Any, kwargs: Any) -> Any:
+    """A deferred result of an `autograd.Function`, or None if its arguments have to be made whole."""
+    name = kind.__name__ if is_known_library(kind.__module__) else getattr(kind, "stands_for", "")
+    deferred = [item for item in args if isinstance(item, Deferred)]
+    if not all(_is_as_made(each) and not each.pending.is_made for each in deferred):
+        return None
+    result = _row_wise(kind.apply, name, args, kwargs)
+    return None if result is _NOT_ROW_WISE else result
+
+
 def _row_wise(function: Any, name: str, args: Any, kwargs: Any) -> Any:
     if (rule := rule_for(name)) is None or "out" in kwargs:
         return _NOT_ROW_WISE
@@ -140,7 +151,7 @@ def _row_wise(function: Any, name: str, args: Any, kwargs: Any) -> Any:
         # A rule knows only the usual forms of its call. Any other runs on the whole tensor, and fails there if it must.
         return _NOT_ROW_WISE
     if isinstance(result, Narrow):
-        return _evaluated(result)
+        return _NOT_ROW_WISE if result.source.is_open else _evaluated(result)
     if isinstance(result, Pending) and (tensor := result.tensor()) is not None and tensor.pending is not result:
         return _changed_in_place(tensor, result)
     return mapped(result, Pending, _tensor_for)

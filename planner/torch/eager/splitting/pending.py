@@ -69,6 +69,7 @@ class Site:
     unit: int
     with_grad: bool
     count: int | None = None  # of chunks, once that has been chosen
+    is_open: bool = False  # it is a module's input, and until that returns even narrow results stay deferred
     tied_bytes: int = 0
     is_written: bool = False  # in place. Eager's backward then copies its gradient, and ours does not.
     lost: str | None = None  # what has happened to its operands, if it can no longer be made
@@ -87,6 +88,7 @@ class Pending:
         self.serial = next(_SERIALS)
         self.is_transposed = False  # its columns are its second axis, as `cross_entropy` takes them
         self.stack_axis: int | None = None  # if it is several wide tensors, which each row then has side by side
+        self.is_given = False  # it stands for a module's input, which exists
         self.base: Pending | None = None  # whose storage it would share
         self.value: torch.Tensor | None = None
         # For each use in chunks with a gradient: what was evaluated, and the parts of that over this call's storage.
@@ -105,6 +107,10 @@ class Pending:
     @property
     def sources(self) -> list[Pending]:
         return [item for item in _leaves((self.call[1], self.call[2])) if isinstance(item, Pending)]
+
+    @property
+    def is_open(self) -> bool:
+        return any(site.is_open for site in self.sites)
 
     @property
     def row_count(self) -> int:

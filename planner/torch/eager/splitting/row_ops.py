@@ -158,6 +158,7 @@ def _pointwise(use: Use) -> Any:
 def _in_place(use: Use, function: Any = None) -> Any:
     """The tensor takes on a new expression, if nothing else in use shares its storage or may have saved it."""
     subject = use.subject
+    _require(not (subject.base or subject).is_given)
     family = (subject.base or subject).later()
     _require(not any(each.was_chunked or each.tensor() is not None for each in family if each is not subject))
     _require(not subject.was_chunked and not (subject.needs_gradient and subject.saves_its_result))
@@ -211,7 +212,8 @@ def _across_stack(use: Use) -> Any:
 def _cast(use: Use) -> Any:
     subject = use.subject
     _require(use.name != "type" or len(use.args) > 1)
-    run, sample = _with_operands(use, [0]), _no_rows(subject)
+    like = [_no_rows(item) if isinstance(item, Pending) else item for item in use.args[1:]]
+    run, sample = _with_operands(replace(use, args=(subject, *like)), [0]), _no_rows(subject)
     made = _tried(run, [sample])
     _require(made.device == sample.device)
     return subject if made is sample else use.wide(RowOp(run, (subject.rows,), use.modes), subject.shape, made.dtype)
@@ -337,7 +339,8 @@ def _along_columns(use: Use) -> Any:
     inputs, samples = zip(*(_by_rows(tensor, subject.shape) for tensor in tensors.values()), strict=True)
     rows = RowOp(run := _with_operands(on_rows, list(tensors)), inputs, use.modes)
     made = _tried(run, samples)
-    if isinstance(made, tuple) or made.dim() < 2 or (use.name != "glu" and NARROW * made.shape[1] <= subject.shape[-1]):
+    stays_wide = use.name == "glu" or subject.is_open
+    if isinstance(made, tuple) or made.dim() < 2 or not (stays_wide or NARROW * made.shape[1] > subject.shape[-1]):
         return use.narrow(rows, lead)
     return use.wide(rows, (*lead, made.shape[1]), made.dtype)
 
@@ -365,11 +368,28 @@ def _product(use: Use) -> Any:
     _require(operands and operands[0] is like)
     assert operands is not None
     weight = operands[1] if use.name == "linear" else operands[1].T
-    _require(NARROW * len(weight) <= source.sites[0].width)  # the next layer's stretch is one of its own
+    # The next layer's stretch is one of its own.
+    _require(source.is_open or NARROW * len(weight) <= source.sites[0].width)
     made = product(source.rows, source.dtype, weight, operands[2], use.modes, source.sites[0].evaluator.device)
     _require(made)
     assert made is not None
-    return use.narrow(made[0], source.shape[:-1])
+    lead = source.shape[:-1]
+    return use.wide(made[0], (*lead, len(weight)), made[1]) if source.is_open else use.narrow(made[0], lead)
+
+
+def _known_kernel(use: Use) -> Any:
+    """A library's own, which is known to treat rows independently. Its other tensors are weights."""
+    source, tensors = use.operands[0], use.tensors
+    _require(source.is_open and all(each.is_by_rows and each.shape == source.shape for each in use.operands))
+    run = _with_operands(use, list(tensors))
+    with compat.modes_off():  # a kernel may not take an empty tensor
+        samples = [
+            _no_rows(each).new_zeros(1, each.shape[-1]) if isinstance(each, Pending) else each
+            for each in tensors.values()
+        ]
+    made = _tried(run, samples)
+    inputs = tuple(each.rows if isinstance(each, Pending) else Leaf(each) for each in tensors.values())
+    return use.wide(RowOp(run, inputs, use.modes), (*source.shape[:-1], made.shape[1]), made.dtype)
 
 
 _signature = cache(inspect.signature)
@@ -458,6 +478,10 @@ _RULES: dict[str, Callable[[Use], Any]] = {
         _norm: words("layer_norm rms_norm"),
         _dropout: words("dropout"),
         _product: PRODUCTS,
+        _known_kernel: words("""
+            gemm_4bit.default MatMul4Bit LigerGELUMulFunction LigerLayerNormFunction LigerRMSNormFunction
+            LigerSiLUMulFunction
+        """),
         _class_loss: words("cross_entropy nll_loss"),
         _elementwise_loss: words("binary_cross_entropy_with_logits kl_div mse_loss smooth_l1_loss"),
     }.items()

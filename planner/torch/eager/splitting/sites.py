@@ -79,6 +79,7 @@ class _Log:
     chunk_rows: dict[Any, int | None] = field(default_factory=dict)
     counts: dict[str, int] = field(default_factory=dict)  # by path
     widths: set[int] = field(default_factory=set)  # of the products that were deferred
+    modules: set[str] = field(default_factory=set)  # that ran in chunks, with stars for the numbers in their paths
     has_choices: bool = False
     could_split_finer: bool = False
 
@@ -112,7 +113,7 @@ class Splitter:
         with compat.overrides_off():
             self.host.room.tracker.find_all(tensors)
 
-    def _number(self, what: Any) -> int:
+    def number(self, what: Any) -> int:
         place = (what, *self.host.segments.key[1:3])
         number = self._numbers[place] = self._numbers.get(place, -1) + 1
         return number
@@ -129,16 +130,13 @@ class Splitter:
         width, depth = weight.shape if name == "linear" else weight.shape[::-1]
         if width < NARROW * depth:
             self._usual_widths.add(width)
-        if width in self._usual_widths:
+        if width in self._usual_widths or width <= self.host.segments.block_width:
             return None
         host, rows = self.host, prod(x.shape[:-1])
-        key = host.segments.key.path, host.segments.key.call, (width, self._number(width))
-        hooks = compat.saved_tensor_hooks()
-        if not is_plain(x) or x.device != host.room.tracker.device or (hooks and compat.is_checkpoint_hook(hooks[0])):
+        key = host.segments.key.path, host.segments.key.call, (width, self.number(width))
+        if is_partitioned(weight) or not self.may_defer(x, rows):
             return None
-        if is_partitioned(weight) or self.guards.stale_casts.cells or rows < counts.FEWEST_ROWS:
-            return None
-        if not self._is_worth_deferring(key, rows * width * max(4, x.itemsize), weight):
+        if not self.is_worth_deferring(key, rows * width * max(4, x.itemsize), weight):
             return None
         site = Site(self, key, host.segments.path, x.device, width, host.segments.unit, torch.is_grad_enabled())
         self.log.widths.add(width)
@@ -155,6 +153,16 @@ class Splitter:
             return None
         made[0].site = site
         return Deferred.of(Pending((function, args, kwargs), made[0], (*x.shape[:-1], width), made[1], modes))
+
+    def may_defer(self, x: torch.Tensor, rows: int) -> bool:
+        hooks = compat.saved_tensor_hooks()
+        if (
+            not is_plain(x)
+            or x.device != self.host.room.tracker.device
+            or (hooks and compat.is_checkpoint_hook(hooks[0]))
+        ):
+            return False
+        return not (self._is_suspended or self.guards.stale_casts.cells) and rows >= counts.FEWEST_ROWS
 
     def planned_rows(self, key: Any) -> int | None:
         """In a chunk. WHOLE if the product is to be deferred and then made whole, and None if not even deferred."""
@@ -181,7 +189,7 @@ class Splitter:
         """Of the weights that no closed tape has read. Under FSDP a tape reads whole ones, and gradients are shards."""
         return max(0, self.rules.gradient_bytes - self.host.segments.trained_bytes)
 
-    def _is_worth_deferring(self, key: Any, size: int, weight: torch.Tensor) -> bool:
+    def is_worth_deferring(self, key: Any, size: int, weight: torch.Tensor | None) -> bool:
         host = self.host
         meter, limit_bytes, is_in_block = host.meter, host.meter.limit_bytes, host.taper.is_in_block
         if meter.recording is None:
@@ -197,7 +205,7 @@ class Splitter:
             else:
                 held_bytes += host.room.dropped_bytes()
             is_worth_it = size >= _SMALLEST_BYTES and held_bytes + need_bytes + self.rules.margin_bytes > limit_bytes
-        is_worth_it |= not self._has_room_for_tied_sum(self._tied_bytes(weight))
+        is_worth_it |= weight is not None and not self._has_room_for_tied_sum(self._tied_bytes(weight))
         self.log.chunk_rows[key] = WHOLE if is_worth_it else None
         return is_worth_it
 
@@ -270,12 +278,34 @@ class Splitter:
 
         return min(sorted(fitting), key=time_us)
 
+    def count_for_module(self, last: Pending) -> int:
+        """In a recorded step. The rest of the block needs room beside a chunk."""
+        host, rows = self.host, last.row_count
+        footprint, held_bytes = self._footprint(last, last.rows, rows, False), host.room.tracker.live_bytes
+        most = min(rows, self.rules.most_chunks_in_blocks, _MOST_FOR_LOWEST)
+        if (limit_bytes := host.meter.limit_bytes) is None:
+            return counts.count_for_lowest(footprint, held_bytes + self.rules.gradient_bytes, most, False)
+        self.log.could_split_finer = True
+        room_bytes = limit_bytes - held_bytes + host.room.droppable_bytes(None, goes_deep=False)
+        room_bytes -= self._later_gradient_bytes() + self.rules.margin_bytes
+        return next(
+            (n for n in counts.powers_of_two(most) if 2 * counts.need_in_chunks(footprint, n) <= room_bytes), most
+        )
+
     def _footprint(self, source: Pending, rows: Expression, row_count: int, is_summed: bool) -> Footprint:
         parts, held = in_order([rows]), _held(source.earlier())
         kept = [each.rows for each in held if each.rows in parts]
-        key = (source.sites[0].width, row_count, len(parts), len(kept), is_summed, torch.is_grad_enabled())
+        key = (
+            source.sites[0].width,
+            source.dtype,
+            row_count,
+            len(parts),
+            len(kept),
+            is_summed,
+            torch.is_grad_enabled(),
+        )
         if key not in self._footprints:
-            with self.host.aside() as gauge, self._suspended():
+            with self.host.aside() as gauge, self.suspended():
                 self._footprints[key] = counts.footprint_of(parts, [rows, *kept], row_count, is_summed, gauge)
         footprint, other_bytes = self._footprints[key], sum(each.nbytes for each in held if each.rows not in parts)
         return footprint._replace(forward_bytes=footprint.forward_bytes + other_bytes)
@@ -283,7 +313,7 @@ class Splitter:
     # Evaluating
 
     @contextmanager
-    def _suspended(self) -> Iterator[None]:
+    def suspended(self) -> Iterator[None]:
         outer, self._is_suspended = self._is_suspended, True
         try:
             yield
@@ -299,7 +329,7 @@ class Splitter:
             is_as_eager = site.key[:2] == host.segments.key[1:3] and not site.is_written
             if is_as_eager and self.log.chunk_rows.get(site.key) == WHOLE:
                 self.log.chunk_rows[site.key] = None  # later steps need not defer it, and their passes stay the same
-        with host.resumed((pending.nbytes, pending.nbytes)), self._suspended():
+        with host.resumed((pending.nbytes, pending.nbytes)), self.suspended():
             yield
 
     def joined(self, source: Pending, rows: Expression, row_count: int, count: int) -> Any:
@@ -327,9 +357,9 @@ class Splitter:
         given = (row_count, -(-row_count // count))
         if source.modes.autocast is not None:
             self._note_own_casts(rows)
-        with host.resumed(given), self._suspended():
+        with host.resumed(given), self.suspended():
             is_taped, kind = host.taper.tape is not None and not host.taper.inside, (is_summed, source.needs_gradient)
-            number = kind, self._number(kind)
+            number = kind, self.number(kind)
 
             def before(chunk: int) -> None:
                 with compat.overrides_off():
@@ -340,6 +370,17 @@ class Splitter:
 
             stretch = self._describe(source, rows, row_count, is_summed) if is_taped and host.meter.recording else None
             yield before, lambda made: self._follow(stretch, made)
+
+    @contextmanager
+    def keeping_only_inputs(self, last: Pending) -> Iterator[Callable[[Any], Any]]:
+        """For a module's chunks, which stay within the open tape. Gives what to call with their result."""
+        if last.modes.autocast is not None:
+            self._note_own_casts(last.rows)
+        stretch = self._describe(last, last.rows, last.row_count, False) if self.host.meter.recording else None
+        if stretch is not None and last.needs_gradient:
+            stretch.unmade_bytes = max(0, stretch.footprint.saved_bytes - last.nbytes)
+        with self.suspended():
+            yield lambda made: self._follow(stretch, made)
 
     def _note_own_casts(self, rows: Expression) -> None:
         with compat.overrides_off():
@@ -409,4 +450,6 @@ class Splitter:
 
 def _held(pendings: list[Pending]) -> set[Pending]:
     """The wide tensors that the user's code still has, and that eager would have made."""
-    return {each.base or each for each in pendings if each.tensor() is not None and not each.is_made}
+    return {
+        each.base or each for each in pendings if each.tensor() is not None and not each.is_made and not each.is_given
+    }
