@@ -2,7 +2,7 @@
 
 An op that runs out of memory is tried again, once more has been dropped. Later steps then aim lower, and also do so
 when the allocator only had to empty its cache. A backward pass can be retried op by op only under the watcher, so steps
-are *wary*, and watched, until a few in a row have met neither.
+are *wary*, and watched, until a few in a row have met neither. So is the largest step so far.
 """
 
 from __future__ import annotations
@@ -18,6 +18,7 @@ Made = TypeVar("Made")
 
 _CALM_STEPS = 2
 _STEP_BACK = 0.02  # of the limit, after a step in which the allocator had to empty its cache
+_MOST_FOR_FLUSHES = 0.1  # batches of varying length fill the cache now and then, under any budget
 _WORTH_TELLING = 0.05  # of the limit
 
 
@@ -37,20 +38,22 @@ class FullCard:
 
     def __init__(self) -> None:
         self.margin_bytes = 0  # that they keep below their limit
-        self._calm_steps = self._cache_flushes = 0
+        self._calm_steps = self._cache_flushes = self._most_elements = 0
 
-    @property
-    def is_wary(self) -> bool:
-        return self._calm_steps < _CALM_STEPS
+    def is_wary(self, elements: int) -> bool:
+        """Of a planned step with inputs of this size, which is about to begin."""
+        is_largest, self._most_elements = elements > self._most_elements, max(elements, self._most_elements)
+        return is_largest or self._calm_steps < _CALM_STEPS
 
-    def note_step(self, is_planned: bool, cache_flushes: int, aim_bytes: int, full_at_bytes: int | None) -> None:
+    def note_step(self, is_planned: bool, cache_flushes: int, limit_bytes: int, full_at_bytes: int | None) -> None:
         """`cache_flushes` is the allocator's running count. `full_at_bytes` was allocated when an op found no room."""
         has_flushed, self._cache_flushes = cache_flushes > self._cache_flushes, cache_flushes
+        before_bytes, lower_bytes = self.margin_bytes, self.margin_bytes + int(_STEP_BACK * limit_bytes)
         if full_at_bytes is not None:
-            self.margin_bytes += max(aim_bytes - full_at_bytes, int(_STEP_BACK * aim_bytes))
-        elif has_flushed and is_planned:
-            self.margin_bytes += int(_STEP_BACK * aim_bytes)
-        self._calm_steps = 0 if has_flushed or full_at_bytes is not None else self._calm_steps + is_planned
+            self.margin_bytes = max(lower_bytes, limit_bytes - full_at_bytes)
+        elif has_flushed and is_planned and lower_bytes <= _MOST_FOR_FLUSHES * limit_bytes:
+            self.margin_bytes = lower_bytes
+        self._calm_steps = 0 if self.margin_bytes > before_bytes else self._calm_steps + is_planned
 
 
 def advice(split_bytes: int, limit_bytes: int) -> str | None:

@@ -327,7 +327,7 @@ class Runtime:
         if is_recorded or self.steps_by_mode.total() == 1:  # a share is known only after the first
             self._may_fill_card = shared.device.may_be_filled_by(self.budget_bytes or 0)
         if mode is Mode.PLANNED and record is not None and (self._may_fill_card or history.full_card.margin_bytes):
-            meter.is_wary = history.full_card.is_wary or outlook.inputs.growth_over(record.inputs) > 1
+            meter.is_wary = history.full_card.is_wary(outlook.inputs.elements)
         return Step(shared, meter, rules, self.judge)
 
     def _shared_for(self, tensors: list[torch.Tensor]) -> Shared:
@@ -568,8 +568,7 @@ class Runtime:
     def _note_full_card(self, current: _Open) -> None:
         meter, limit_bytes, card = current.step.meter, current.outlook.limit_bytes, current.history.full_card
         if limit_bytes is not None and (self._may_fill_card or meter.full_at_bytes or card.margin_bytes):
-            is_planned, aim_bytes = meter.mode is Mode.PLANNED, limit_bytes - card.margin_bytes
-            card.note_step(is_planned, meter.device.cache_flushes(), aim_bytes, meter.full_at_bytes)
+            card.note_step(meter.mode is Mode.PLANNED, meter.device.cache_flushes(), limit_bytes, meter.full_at_bytes)
 
     def explain(self, error: torch.OutOfMemoryError) -> None:
         if self.shared is not None and (text := advice(self.shared.device.split_bytes(), self.budget_bytes or 0)):

@@ -9,6 +9,7 @@ import pytest
 from tests.torch.eager.steps import Stack, backward, nn, planner, torch
 
 pytest.importorskip("torch")
+from planner.torch.eager.full_card import FullCard
 from tests.torch.card import Card
 
 MIB = 2**20
@@ -111,6 +112,17 @@ def test_a_card_that_is_full_of_pieces_names_the_setting_that_helps():
     with pytest.raises(torch.OutOfMemoryError) as raised:
         train(with_dropout, "64MiB", step, card=Card(90 * MIB))
     assert "expandable_segments:True" in raised.value.__notes__[0]
+
+
+def test_emptying_the_cache_lowers_the_aim_only_so_far_and_then_steps_calm_down():
+    card, wary = FullCard(), []
+    for flushes in range(1, 11):
+        wary.append(card.is_wary(100))
+        card.note_step(True, flushes, 1000, None)
+    assert card.margin_bytes == 100 and wary == [True] * 7 + [False] * 3
+    assert card.is_wary(101) and not card.is_wary(101)
+    card.note_step(True, 10, 1000, 700)
+    assert card.margin_bytes == 300 and card.is_wary(1)
 
 
 def test_memory_that_others_take_on_the_card_counts():

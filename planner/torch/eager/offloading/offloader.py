@@ -6,6 +6,8 @@ import weakref
 from collections.abc import Callable, Iterator
 from math import ceil, log
 
+import torch
+
 from ... import compat
 from ..device import RuntimeDevice
 from ..host_time import HOST_US
@@ -86,7 +88,7 @@ class Offloader:
             size = rounded(tape.sizes[value])
             if wanted_bytes <= 0 or size > allowed_bytes or tape.is_stale(value):
                 continue
-            with compat.overrides_off(), compat.unwatched():
+            with torch.inference_mode(False), compat.overrides_off(), compat.unwatched():
                 if (extents := self.memory.take(size)) is None:
                     continue
                 parcel = Parcel(self.link, self.memory, extents, self.room.tracker)

@@ -34,8 +34,13 @@ def chunked_width(module: nn.Module) -> int | None:
     if not any(word in name for word in _MLP_NAMES):
         return None
     layers = [part for part in module.modules() if isinstance(getattr(part, "out_features", None), int)]
-    is_plain_mlp = all(type(layer) is nn.Linear for layer in layers) and not home.startswith("liger_kernel")
+    is_plain_mlp = all(type(layer) is nn.Linear for layer in layers) and not _is_fused(module)
     return None if is_plain_mlp or not layers else max(int(layer.out_features) for layer in layers)
+
+
+def _is_fused(module: nn.Module) -> bool:
+    """Liger also patches the forward of a model that has been built."""
+    return (getattr(module.forward, "__module__", None) or "").startswith("liger_kernel")
 
 
 def call_in_chunks(
@@ -52,7 +57,8 @@ def call_in_chunks(
     finally:
         site.is_open = False
     del given
-    return _evaluated(splitter, root, result)
+    with site.running():
+        return _evaluated(splitter, root, result)
 
 
 @compat.untraced

@@ -8,7 +8,7 @@ from __future__ import annotations
 
 import weakref
 from collections.abc import Callable, Iterator
-from contextlib import AbstractContextManager
+from contextlib import AbstractContextManager, contextmanager
 from dataclasses import dataclass, field
 from functools import cache
 from itertools import count
@@ -70,10 +70,19 @@ class Site:
     with_grad: bool
     count: int | None = None  # of chunks, once that has been chosen
     is_open: bool = False  # it is a module's input, and until that returns even narrow results stay deferred
+    is_running: bool = False  # its own calls are, and what they write is no news to it
     tied_bytes: int = 0
     is_written: bool = False  # in place. Eager's backward then copies its gradient, and ours does not.
     lost: str | None = None  # what has happened to its operands, if it can no longer be made
     suspects: dict[int, Suspect] = field(default_factory=dict)  # by the ids of their storages
+
+    @contextmanager
+    def running(self) -> Iterator[None]:
+        outer, self.is_running = self.is_running, True
+        try:
+            yield
+        finally:
+            self.is_running = outer
 
 
 class Pending:
@@ -131,7 +140,8 @@ class Pending:
 
     @property
     def is_in_use(self) -> bool:
-        return self.tensor() is not None and not self.is_made and not any(site.lost for site in self.sites)
+        is_over = self.is_made or any(site.lost or site.is_running for site in self.sites)
+        return self.tensor() is not None and not is_over
 
     @property
     def needs_gradient(self) -> bool:
@@ -240,7 +250,7 @@ class Pending:
             if not self.is_made:
                 self.check()
             followers = {other for each in unmade for other in each.later()}
-            with self.sites[0].evaluator.making_whole(self):
+            with self.sites[0].evaluator.making_whole(self), self.sites[0].running():
                 self._make()
                 waiting = sorted(
                     (each for each in followers if each.tensor() is not None), key=lambda each: each.serial
