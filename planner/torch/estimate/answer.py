@@ -40,7 +40,7 @@ def estimate_named(source: str, config: Document | None, options: Document, ques
     if is_script(source):
         models = script_models(source)
     else:
-        models = pretrained_models(source, config, source if config is None else _name_of(Path(source)))
+        models = pretrained_models(source, config, source if config is None else _name_of(Path(source), config))
     found, page = _estimate(models, source, ImportOptions.of(options), Question(**question), may_fork=True)
     return {"estimate": found.to_json(), "page": page}
 
@@ -50,8 +50,11 @@ def estimate_live(model: Any, inputs: Any, options: ImportOptions, question: Que
     return _estimate(models, models.name, options, question, may_fork=False)
 
 
-def _name_of(path: Path) -> str:
-    return path.resolve().parent.name if path.stem == "config" else path.stem
+def _name_of(path: Path, config: Document) -> str:
+    """Never a folder's, since the page is passed on."""
+    kinds = (config.get(key) for key in ("model_type", "_class_name", "architecture"))
+    kind = next((each for each in kinds if isinstance(each, str) and each), "model")
+    return kind if path.stem == "config" else path.stem
 
 
 def _estimate(

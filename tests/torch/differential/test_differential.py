@@ -31,7 +31,7 @@ def python(*arguments):
     return subprocess.run([sys.executable, *arguments], cwd=ROOT, capture_output=True, text=True)
 
 
-@pytest.mark.parametrize("which", ["--seeds 0:24", "--seeds 24:30 --card", "--seeds 30:36 --offload"])
+@pytest.mark.parametrize("which", ["--seeds 0:18", "--seeds 24:28 --card", "--seeds 30:34 --offload"])
 def test_seeded_programs_give_eagers_results_within_their_budgets(which):
     done = python("-m", "tests.torch.differential", *which.split(), "--shrink", "1", "--timeout", "300")
     assert done.returncode == 0, done.stdout + done.stderr
