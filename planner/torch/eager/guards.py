@@ -45,7 +45,7 @@ class Guards:
     def begin_step(self, limit_bytes: int, state: Iterable[tuple[Any, int]]) -> None:
         """`state` has the storage of each weight and buffer, weakly, and the number of those that lie in it."""
         self.spare_bytes, self._aliased = int(_SHARE_FOR_COPIES * limit_bytes), []
-        self.stale_casts.begin_step()
+        self.stale_casts.begin_step(self.weights)
         for reference, count in state:
             if (storage := reference()) is None:
                 continue
@@ -55,7 +55,7 @@ class Guards:
 
     def after_call(self) -> None:
         """The user's code may hold aliases of weights from before the step, with version counters of their own."""
-        self.stale_casts.has_cast |= compat.is_any_autocast_enabled()
+        self.stale_casts.after_call(self.weights)
         if tapes := [tape for tape in self.room.tapes() if tape.backup is None and tape.saved]:
             backup = Backup(self.vectors)
             self.tracker.find_all(backup.copies, FIXED)
@@ -110,6 +110,8 @@ class Guards:
             for tape, value in () if cell is None else cell.uses():
                 if tape.held.get(value) is tensor:
                     tape.held[value] = tensor.detach()
+            for witness in list(self.sums) if cell is not None else ():
+                witness.note_swap(tensor.untyped_storage())
             if type(tensor) is torch.nn.Parameter:  # its handles have the weight itself
                 return
             results = [] if tensor.grad_fn is None else list(compat.saved_by(tensor.grad_fn))

@@ -505,6 +505,7 @@ class Runtime:
         if self.shared is None:
             return
         guards = self.shared.guards
+        guards.stale_casts.before_update(optimizer)
         if guards.has_anything_to_guard:
             need_bytes = self.state.temporary_bytes + (
                 0 if optimizer.state else 3 * self.state.gradient_bytes(guards.tracker.device)

@@ -7,6 +7,7 @@ these writes by itself, and this module those that it cannot see.
 from __future__ import annotations
 
 from collections.abc import Callable, Sequence
+from typing import Any
 
 import torch
 
@@ -22,12 +23,37 @@ class StaleCasts:
         self.uncached: dict[Cell, torch.Tensor] = {}  # weights that chunks have cast themselves, past autocast's cache
         self._versions: list[int] = []  # of the weights, after a call under autocast that no tape has seen
         self._has_same_cache: Callable[[], bool] = lambda: False
+        # Of the latest autocast block that was open after a call: whether it still is, and the weights' versions then.
+        self._is_block_open: Callable[[], bool] = lambda: False
+        self._versions_in_block: list[int] = []
+        self._updated: set[int] = set()  # the ids of the weights that an optimizer has stepped since
 
-    def begin_step(self) -> None:
+    def begin_step(self, weights: Sequence[torch.Tensor]) -> None:
         self._versions, self.uncached, self.has_cast = [], {}, False
         # A step may end, as after an interrupted backward pass, while autocast's block goes on.
         while self.cells and not self._has_same_cache():
             self.cells.pop().has_stale_cast = False
+        if self._is_block_open():
+            pairs = zip(weights, self._versions_in_block, strict=False)
+            written = (
+                each for each, version in pairs if compat.version_of(each) != version or id(each) in self._updated
+            )
+            for cell in self.tracker.find_all(written):
+                if not cell.has_stale_cast:
+                    self.note_write(cell)
+
+    def after_call(self, weights: Sequence[torch.Tensor]) -> None:
+        if compat.is_any_autocast_enabled():
+            self.has_cast = True
+            if not self._is_block_open():
+                self._is_block_open = compat.watch_autocast_cache(self.tracker.device)
+                self._versions_in_block, self._updated = list(map(compat.version_of, weights)), set()
+
+    def before_update(self, optimizer: Any) -> None:
+        """A fused one counts no version."""
+        if self._is_block_open():
+            groups = optimizer.param_groups
+            self._updated.update(id(each) for group in groups for each in group["params"] if each.grad is not None)
 
     def after_eager_call(self, weights: Sequence[torch.Tensor]) -> None:
         if compat.is_any_autocast_enabled() and not self._versions:

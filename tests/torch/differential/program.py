@@ -55,7 +55,10 @@ class Program:
         thaws_late = Trait.THAW | Trait.SECOND_ORDER in traits
         # Only autocast's copy of the old weights lets eager go on, once the first pass has updated them.
         updates_early = Trait.ROUGH in traits and {"in_backward", "backward_in_order_of_calls"} <= self.names()
-        return Trait.UNOBTAINABLE in traits or thaws_late or updates_early or (split and Trait.AFTER_CHUNKS in traits)
+        # A norm in chunks has kept no activation, which eager would now multiply by the new weight.
+        swaps_norm = {"wide_own_norm", "weights_data_assigned"} <= self.names()
+        is_after_chunks = split and (Trait.AFTER_CHUNKS in traits or swaps_norm)
+        return Trait.UNOBTAINABLE in traits or thaws_late or updates_early or is_after_chunks
 
 
 PLACES = [field.name for field in fields(Program) if field.default == () and field.name != "blocks"]

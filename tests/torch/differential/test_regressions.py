@@ -52,6 +52,10 @@ RIGHT = {
         ),
         Trial("share", True, 0.9),
     ),
+    "an update between two steps of one autocast block": (
+        Program(blocks=WIDE, forward=around("autocast", "micro_batches"), update=uses("in_backward_fused")),
+        EXACT,
+    ),
     "a large buffer": (Program(blocks=(uses("streamed_weights", "mlp"),) * 2, events=uses("buffers_written")), EXACT),
     "other data for a shared tensor": (
         Program(blocks=((Use("wide_mlp", uses("write_dlpack", "assign_data_later")),),)),
@@ -85,6 +89,10 @@ RIGHT = {
     "an interrupted first step": (Program(blocks=MLP, forward=uses("interrupted_forward", when="< 1")), EXACT),
 }
 REFUSED = {
+    "the weight of a norm in chunks": (
+        Program(blocks=(uses("wide_own_norm"),) * 2, events=uses("weights_data_assigned")),
+        SPLIT,
+    ),
     "labels in a planned step": (Program(**HEAD, events=uses("labels_data_written", when="== 3")), SPLIT),
     "a weight thawed for a second-order pass": (
         Program(blocks=(uses("lstm"),), backward=uses("gradient_penalty"), events=uses("thawed_before_backward")),

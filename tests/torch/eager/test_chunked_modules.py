@@ -50,6 +50,14 @@ def test_an_mlp_with_dropout_stays_whole_and_draws_eagers_masks():
     assert not any(path.endswith("mlp") for path in planner.torch.report(ours.model).split)
 
 
+def test_a_weight_that_is_written_unseen_before_backward_is_refused():
+    model = planner.torch.apply(adapted_llama(), "min")
+    loss = model(input_ids=IDS, labels=IDS).loss
+    model.get_base_model().model.layers[-1].mlp.up_proj.base_layer.weight.data.mul_(0.5)
+    with pytest.raises(planner.PlannerError, match="mlp was used in chunks"):
+        loss.backward()
+
+
 def test_without_split_nothing_runs_in_chunks():
     model = adapted_llama()
     assert_identical(train(model, step, "min", steps=2, split=False), train(model, step, steps=2))

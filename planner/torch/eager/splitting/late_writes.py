@@ -6,6 +6,7 @@ pass refuses it.
 
 from __future__ import annotations
 
+from collections.abc import Iterable
 from typing import Any
 
 import torch
@@ -15,7 +16,7 @@ from ... import compat
 from ..op_info import has_storage
 from ..suspects import Suspect
 from .chunks import saved_parts
-from .expression import Expression, Leaf, in_order
+from .expression import Expression, Leaf, Modes, RowOp, in_order
 
 
 class Witness:
@@ -33,6 +34,9 @@ class Witness:
         if is_saved(result, storage):
             self.watch(_leaves_over(result, storage)[0].tensor, how)
 
+    def note_swap(self, storage: Any) -> None:
+        """A weight over this storage is being given other `.data`."""
+
     @compat.untraced
     def __call__(self, _: Any) -> None:
         watched = self._watched
@@ -42,11 +46,41 @@ class Witness:
             if self.checks_versions:
                 compat.unchanged((tensor, version))
             if suspect.has_changed() or tensor.untyped_storage() is not suspect.storage():
-                raise PlannerError(
-                    f"the result of {self.path or 'a linear layer'} was used in chunks, and since then a tensor of "
-                    f"shape {list(tensor.shape)} that backward would read has been changed {suspect.how}. Change it "
-                    "after backward, or pass split=False to planner.torch.apply."
-                )
+                raise self._changed(tensor, suspect.how)
+
+    def _changed(self, tensor: torch.Tensor, how: str) -> PlannerError:
+        return PlannerError(
+            f"the result of {self.path or 'a linear layer'} was used in chunks, and since then a tensor of shape "
+            f"{list(tensor.shape)} that backward would read has been changed {how}. Change it after backward, or pass "
+            "split=False to planner.torch.apply."
+        )
+
+
+class RereadWeights(Witness):
+    """Of chunks that backward evaluates again. That needs all these weights as they were, saved by eager or not."""
+
+    def __init__(self, path: str, checks_versions: bool, weights: Iterable[torch.Tensor], modes: Modes) -> None:
+        super().__init__(path, checks_versions)
+        self.leaves = [Leaf(weight.detach()) for weight in weights]
+        self.expression = RowOp(tuple, tuple(self.leaves), modes)  # it is never evaluated
+        self._swapped: list[torch.Tensor] = []
+
+    def watch_if_saved(self, result: Expression, storage: Any, how: str) -> None:
+        for leaf in _leaves_over(result, storage)[:1]:
+            self.watch(leaf.tensor, how)
+
+    def note_swap(self, storage: Any) -> None:
+        """Eager saves a vector itself, and so would read the new data. Of a matrix it saves a view."""
+        self._swapped += [leaf.tensor for leaf in _leaves_over(self.expression, storage) if leaf.tensor.dim() < 2]
+
+    @compat.untraced
+    def __call__(self, gradient: Any) -> None:
+        super().__call__(gradient)
+        for tensor in self._swapped:
+            raise self._changed(tensor, "by assigning to `.data`")
+        for leaf in self.leaves if not self.checks_versions else ():
+            if leaf.has_changed:
+                raise self._changed(leaf.tensor, "in place")
 
 
 def is_saved(result: Expression, storage: Any) -> bool:

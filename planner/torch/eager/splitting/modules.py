@@ -107,7 +107,7 @@ def _evaluated(splitter: Splitter, root: Pending, result: Any) -> Any:
     splitter.note_chunks(site, count, -(-rows // count))
     splitter.log.modules.add(without_numbers(site.path))
     with splitter.keeping_only_inputs(last) as done:
-        last.value = done(recomputed(last.rows, last.shape, last.dtype, count))
+        last.value = done(recomputed(last, count))
     root.value = root.call[0]()
     return last.value
 

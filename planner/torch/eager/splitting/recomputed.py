@@ -16,12 +16,15 @@ from ... import compat
 from ..taping_mode import TapingMode
 from . import chunks
 from .expression import Expression, Leaf, RowOp, Rows, Weight, evaluate, in_order
+from .late_writes import RereadWeights
+from .pending import Pending
 from .products import SharedWeight
 
 _NO_TENSOR = torch.empty(0, device="cpu")
 
 
-def recomputed(result: Expression, shape: torch.Size, dtype: torch.dtype, count: int) -> torch.Tensor:
+def recomputed(pending: Pending, count: int) -> torch.Tensor:
+    result, site = pending.rows, pending.sites[0]
     copies: dict[Expression, Any] = {}
     for part in in_order([result]):
         if isinstance(part, RowOp):
@@ -35,7 +38,14 @@ def recomputed(result: Expression, shape: torch.Size, dtype: torch.dtype, count:
         leaf.tensor.clone() if leaf not in saved and (isinstance(leaf, Rows) or leaf.tensor.dim() < 2) else leaf.tensor
         for leaf in leaves
     ]
-    return _Recomputed.apply(_Recipe(copies[result], [copies[leaf] for leaf in leaves], shape, dtype, count), *tensors)
+    recipe = _Recipe(copies[result], [copies[leaf] for leaf in leaves], pending.shape, pending.dtype, count)
+    made = _Recomputed.apply(recipe, *tensors)
+    if made.requires_grad:
+        pairs = zip(leaves, tensors, strict=True)
+        weights = [tensor for leaf, tensor in pairs if tensor is leaf.tensor and not isinstance(leaf, Rows)]
+        made.register_hook(witness := RereadWeights(site.path, site.evaluator.checks_versions, weights, pending.modes))
+        site.evaluator.guard(witness, witness.expression)
+    return made
 
 
 @dataclass(frozen=True)
