@@ -99,6 +99,11 @@ class Recording:
     def has_restored(self) -> None:
         self._at_hand = _Samples(self._level())
 
+    def has_released(self, size: int) -> None:
+        """The pass has let go of its sources late. They are no part of its rise, so that must not hide any of it."""
+        start, levels = self._at_hand.start, self._at_hand.levels
+        self._at_hand = _Samples(start.plus((0, -size)), [(fixed, scaled - size) for fixed, scaled in levels])
+
     def end(self) -> None:
         if (note := self.note) is None:
             return

@@ -210,7 +210,10 @@ class Backward:
             tape.evict(self._restored.pop())
             self._share(tape, left_bytes)
         if meter.short_of(need_bytes) and not (self.keeps_graph or tape.takers or tape.missing()):
+            before_bytes = self.room.tracker.counted_bytes
             tape.release()  # as a planned pass would have at its start
+            if meter.recording is not None:
+                meter.recording.has_released(before_bytes - self.room.tracker.counted_bytes)
             meter.make_room(need_bytes)
 
     def leave(self) -> None:

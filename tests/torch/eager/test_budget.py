@@ -270,3 +270,20 @@ def test_an_optimizers_state_counts_once():
         optimizer.zero_grad()
     weight_bytes = sum(weight.nbytes for weight in model.parameters())
     assert planner.torch.report(model).eager_peak_bytes == pytest.approx(4 * weight_bytes, rel=0.03)
+
+
+def test_sources_that_a_recorded_pass_lets_go_of_late_hide_none_of_its_rise():
+    class Scored(Stack):
+        def __init__(self):
+            super().__init__(0, head=torch.nn.Linear(32, 16))
+
+        def forward(self, x, labels):
+            return torch.nn.functional.cross_entropy(self.head(x), labels)
+
+    def step(model, _):
+        return backward(model(x, labels))
+
+    x, labels = torch.ones(256, 32), torch.arange(256) % 16
+    eager = train(Scored(), step, given_bytes=x.nbytes + labels.nbytes)
+    ours = train(Scored(), step, eager.peak + 100, steps=1, split=False)
+    assert planner.torch.report(ours.model).eager_peak_bytes == pytest.approx(eager.peak, rel=0.02)
