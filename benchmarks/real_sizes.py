@@ -77,7 +77,7 @@ def train(workload, has_liger, budget=None):
     torch.manual_seed(0)
     with DEVICE:
         model = workload.build().train()
-    offloads = {"offload": True} if workload.offload and budget is None else {}
+    offloads = {"offload": True} if workload.offload and budget is None and HAS_CARD else {}  # it pins memory
     model.gradient_checkpointing_enable({"use_reentrant": False}, **offloads)
     if has_liger:
         from liger_kernel.transformers import _apply_liger_kernel_to_instance

@@ -67,7 +67,7 @@ def test_timms_checkpointing_gives_way_until_the_budget_is_removed():
 
 
 def test_ligers_kernels_and_fused_head_are_planned_around(monkeypatch):
-    """With TRITON_INTERPRET=1, they run on a CPU."""
+    """With TRITON_INTERPRET=1, they run on a CPU. It writes every argument back, so their results are all kept."""
     import transformers
     import triton.language
     from liger_kernel.transformers import apply_liger_kernel_to_llama
@@ -84,7 +84,7 @@ def test_ligers_kernels_and_fused_head_are_planned_around(monkeypatch):
     expected, ours = train(model, step, steps=2), train(model, step, "min", steps=2)
     assert_close(ours, expected)
     assert ours.peak < 0.95 * expected.peak
-    assert "model.layers.*.input_layernorm" in planner.torch.report(ours.model).recomputed
+    assert "model.layers.*.mlp.up_proj" in planner.torch.report(ours.model).recomputed
 
 
 def test_an_mlp_with_ligers_kernels_runs_in_chunks(monkeypatch):
