@@ -326,3 +326,13 @@ def test_a_head_written_as_an_einsum_is_split(equation):
     ours = train(model, step, budget := 3 * 2**20)
     assert_close(ours, train(model, step))
     assert ours.peak <= budget
+
+
+def test_logits_that_are_written_and_then_read_past_python_are_refused():
+    model = planner.torch.apply(Stack(0, head=torch.nn.Linear(32, 2048)), "min")
+    logits = model(torch.ones(4, 64, 32))
+    logits.transpose(0, 1)[:16].zero_()
+    with torch._C.DisableTorchFunctionSubclass():
+        loss = logits.sin().sum()
+    with pytest.raises(planner.PlannerError, match="changed in place and then read by code that bypasses Python"):
+        loss.backward()

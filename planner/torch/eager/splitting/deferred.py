@@ -83,6 +83,8 @@ class Deferred(torch.Tensor):  # type: ignore[misc]
         def contents(tensor: Deferred) -> torch.Tensor:
             with compat.autograd_on():
                 made = tensor.pending.make().detach()
+            if tensor.own_node is not None:
+                tensor.own_node.is_outdated |= tensor.pending.has_been_written
             if tensor.own_node is not None and tensor.own_node.witness is None:
                 tensor.own_node.witness = tensor.pending.fix_for_backward()
             return made
@@ -240,7 +242,7 @@ class _Attach(torch.autograd.Function):  # type: ignore[misc]
     @staticmethod
     def forward(context: Any, pending: Pending, *leaves: torch.Tensor) -> Any:
         context.set_materialize_grads(False)
-        context.pending, context.witness = pending, None
+        context.pending, context.witness, context.is_outdated = pending, None, False
         return compat.wrapper_tensor(Deferred, pending.shape, dtype=pending.dtype, device=pending.sites[0].device)
 
     @staticmethod
@@ -248,6 +250,12 @@ class _Attach(torch.autograd.Function):  # type: ignore[misc]
         pending = context.pending
         if gradient is None:
             return (None,) * len(context.needs_input_grad)
+        if context.is_outdated:
+            raise PlannerError(
+                f"the result of {pending.sites[0].path or 'a linear layer'} was changed in place and then read by code "
+                "that bypasses Python, such as TorchScript, so its gradient cannot be followed. Pass that code a "
+                "clone(), or pass split=False to planner.torch.apply."
+            )
         if context.witness is not None:
             context.witness(gradient)
             pending.check()

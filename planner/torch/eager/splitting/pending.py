@@ -25,7 +25,7 @@ from ..replay import copy_of
 from ..suspects import Suspect
 from ..traits import PRODUCTS, name_of, words
 from .chunks import saved_parts
-from .expression import Expression, Leaf, Modes, RowOp, Weight, in_order
+from .expression import Expression, Leaf, Modes, RowOp, Weight, in_order, version_of
 from .late_writes import Witness, is_saved
 
 _SERIALS = count()
@@ -100,6 +100,7 @@ class Pending:
         self.is_given = False  # it stands for a module's input, which exists
         self.base: Pending | None = None  # whose storage it would share
         self.value: torch.Tensor | None = None
+        self.made_version = 0  # of that
         # For each use in chunks with a gradient: what was evaluated, and the parts of that over this call's storage.
         self.witnesses: list[tuple[Witness, Expression, list[Expression]]] = []
         self.hooks: list[Callable[..., Any]] = []
@@ -137,6 +138,12 @@ class Pending:
     @property
     def is_made(self) -> bool:
         return self.value is not None or (self.base is not None and self.base.value is not None)
+
+    @property
+    def has_been_written(self) -> bool:
+        """Since it was made. Its expression then no longer says what it holds."""
+        made = (each for each in (self, self.base) if each is not None)
+        return any(each.value is not None and version_of(each.value) != each.made_version for each in made)
 
     @property
     def is_in_use(self) -> bool:
@@ -270,6 +277,7 @@ class Pending:
             self.call, source = (None, (), {}), None  # type: ignore[assignment]
             with self.modes.restored():
                 self.value = value = function(*args, **kwargs)
+            self.made_version = version_of(value)
             for witness, evaluated, kin in self.witnesses:
                 if not witness.is_over and kin and not saved_parts(evaluated).isdisjoint(kin):
                     witness.watch(value)
