@@ -40,10 +40,11 @@ def run_function(
 
 def _taped(taper: Taper, kind: Any, args: Any, kwargs: dict[str, Any], run: Callable[[], Any], context: Any) -> Any:
     is_ours = hasattr(kind, "is_transparent")
-    is_vouched_for = taper.listener.may_rerun_by_name(kind.__name__) or (is_ours and hasattr(kind, "is_closed"))
+    is_closed = is_ours and hasattr(kind, "is_closed")
+    is_vouched_for = is_closed or taper.listener.may_rerun_by_name(kind.__name__)
     takes_anything = is_vouched_for or is_known_function(kind)
     reach = Reach.ARGUMENTS if is_vouched_for else reach_of_function(kind)
-    if is_ours and not (kind.is_transparent or hasattr(kind, "is_closed")):
+    if is_ours and not (kind.is_transparent or is_closed):
         reach = Reach.ANYTHING
     elif not (takes_anything or is_ours or kind.__module__.startswith("torch.")):
         reach = max(reach, _reach_of_arguments((*args, *kwargs.values())))

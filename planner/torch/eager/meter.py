@@ -114,9 +114,8 @@ class Meter:
         level_bytes, before_bytes = self.level(), self.tracker.counted_bytes
         self.full_at_bytes = min(level_bytes, self.full_at_bytes or level_bytes)
         self.split_bytes = max(self.split_bytes, self.device.split_bytes())
-        self.limit_bytes = (
-            min(level_bytes, self.limit_bytes or level_bytes) if self.recording is None else self.limit_bytes
-        )
+        if self.recording is None:
+            self.limit_bytes = min(level_bytes, self.limit_bytes or level_bytes)
         self.room.free_now(max(1, (level_bytes - self.start_bytes) // _PARTS_TO_DROP_IN))
         return self.tracker.counted_bytes < before_bytes
 

@@ -255,7 +255,9 @@ class Room:
             self.courtesies.pop(0)()
         if self.host is not None:
             self.host.send_at_once(aim_bytes)
-        for maker, value, holders in self._roots_to_drop(aim_bytes) if tracker.counted_bytes > aim_bytes else ():
+        if tracker.counted_bytes <= aim_bytes:
+            return
+        for maker, value, holders in self._roots_to_drop(aim_bytes):
             if tracker.counted_bytes <= aim_bytes:
                 break
             self._drop_root(maker, value, holders)

@@ -147,9 +147,8 @@ class Runtime:
             self.thread, self.compiler = threading.get_ident(), compiler
             if compiler is not None:
                 compat.set_compiler(None)
-            if (
-                step.has_only_our_hooks() and not self.state.is_partitioned
-            ):  # only a module's own call gathers its weights
+            # Only a module's own call gathers its partitioned weights.
+            if step.has_only_our_hooks() and not self.state.is_partitioned:
                 self.switches.give_way()
             return step.call_model(module, place(), call, args, kwargs)
         except torch.OutOfMemoryError as error:

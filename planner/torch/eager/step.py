@@ -67,9 +67,7 @@ class Step:
         self.has_graph = self.has_finished_backward = self.is_closed = False
         self.keeps_graph = False  # as its latest backward pass did
         self.loss_types: set[str] = set()
-        self.is_broken = (
-            False  # a call of the model or a backward pass has raised, so the step shows only a part of one
-        )
+        self.is_broken = False  # a forward or a backward pass has raised, so the step shows only a part of one
         self.dropped_bytes = 0  # as the first backward pass began, if the step was meant to run as eager
         self._turns = self._parts = self._given_bytes = self._nodes_before_backward = 0
         self._first_graph: list[weakref.ref[Any]] = []  # while any of these lives, so does the first call's graph

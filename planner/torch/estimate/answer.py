@@ -12,6 +12,7 @@ from typing import Any, NamedTuple, TypeVar
 from ...analysis.curves import Curve
 from ...analysis.estimate import TITLES, Estimate, Question, Run
 from ...analysis.page.step import estimate_page
+from ...importing.configurations import model_kind
 from ...importing.locating import is_script
 from ...importing.options import ImportOptions
 from ...importing.user_code import failures_explained
@@ -52,9 +53,7 @@ def estimate_live(model: Any, inputs: Any, options: ImportOptions, question: Que
 
 def _name_of(path: Path, config: Document) -> str:
     """Never a folder's, since the page is passed on."""
-    kinds = (config.get(key) for key in ("model_type", "_class_name", "architecture"))
-    kind = next((each for each in kinds if isinstance(each, str) and each), "model")
-    return kind if path.stem == "config" else path.stem
+    return model_kind(config) if path.stem == "config" else path.stem
 
 
 def _estimate(

@@ -83,10 +83,9 @@ class Deferred(torch.Tensor):  # type: ignore[misc]
         def contents(tensor: Deferred) -> torch.Tensor:
             with compat.autograd_on():
                 made = tensor.pending.make().detach()
-            if tensor.own_node is not None:
-                tensor.own_node.is_outdated |= tensor.pending.has_been_written
-            if tensor.own_node is not None and tensor.own_node.witness is None:
-                tensor.own_node.witness = tensor.pending.fix_for_backward()
+            if (node := tensor.own_node) is not None:
+                node.is_outdated |= tensor.pending.has_been_written
+                node.witness = node.witness or tensor.pending.fix_for_backward()
             return made
 
         args, kwargs = mapped((args, kwargs or {}), Deferred, contents)

@@ -76,8 +76,8 @@ class RereadWeights(Witness):
     @compat.untraced
     def __call__(self, gradient: Any) -> None:
         super().__call__(gradient)
-        for tensor in self._swapped:
-            raise self._changed(tensor, "by assigning to `.data`")
+        if self._swapped:
+            raise self._changed(self._swapped[0], "by assigning to `.data`")
         for leaf in self.leaves if not self.checks_versions else ():
             if leaf.has_changed:
                 raise self._changed(leaf.tensor, "in place")
