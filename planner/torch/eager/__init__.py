@@ -15,7 +15,7 @@ free. So a new length, a skipped layer or a second call needs no new plan. `rest
 
 **Records.** What a pass needs comes from a `record`, which a step made while the `watcher` measured its every op.
 `history` says whether a record can speak for the step that is beginning, and `modes` turns that into the way that it
-runs. `runtime` does this for each `step`, and judges its peak afterwards.
+runs. `runtime` does this for each `step`, judges its peak against the `budget`, and notes it in the `journal`.
 
 **Safety.** What is not known to be safe stays off the tape, and so is kept as eager would keep it. `traits` says what
 is known of PyTorch's functions, and `known_code` of anyone else's. `guards` meets each write into something that a

@@ -49,7 +49,7 @@ def attach(
             )
     attachment = Attachment(models, options, device, units or {})
     if device is None:
-        attachment.runtime.refuse_if_weights_are_too_large()
+        attachment.runtime.budget.refuse_if_weights_are_too_large()
     if options.optimizer is not None:
         resident.optimizer_needs(options.optimizer, [], torch.device("cpu"))
     for module in modules:
@@ -91,7 +91,7 @@ def detach(model: nn.Module) -> None:
         for runtime in attachment.runtimes():
             runtime.update.abandon()
             if runtime.shared is not None:  # a graph that is still alive keeps what it has on the host
-                runtime.shared.room.host = runtime.shared.offloader = None
+                runtime.shared.room.host = None
             stand_ins.leave(weakref.ref(runtime))
 
 
@@ -246,7 +246,7 @@ class Attachment:
         """Before a step. Since the last, the model may have been given adapters, or been compiled or sharded."""
         if self._has_changed or not all(call.is_installed for call in self._outer):
             self.wrap()
-        elif self.runtime.steps_by_mode.total() < 2 or self.runtime.state.is_stale:
+        elif self.runtime.journal.steps_by_mode.total() < 2 or self.runtime.state.is_stale:
             self.runtime.state.read(self.models())
             if self.runtime.shared is None and (self.other_cards or cards.spread(self.models(), [])[0]):
                 self.wrap()  # its layers may have been moved since `apply`

@@ -15,7 +15,7 @@ from typing import Any
 import torch
 
 from .. import compat
-from .known_code import Reach, is_known_function, reach_of_function
+from .known_code import Reach, is_known_function, is_users_function, reach_of_function
 from .op_info import has_storage, tensors_in
 from .taper import Draft, Kept, Taper
 from .taping_mode import active_taper
@@ -36,6 +36,8 @@ def run_function(
         return _taped(taper, kind, args, kwargs, run, context)
     finally:
         taper.function = outer
+        if taper.tape is not None and is_users_function(kind):
+            taper.tape.has_users_function = True
 
 
 def _taped(taper: Taper, kind: Any, args: Any, kwargs: dict[str, Any], run: Callable[[], Any], context: Any) -> Any:

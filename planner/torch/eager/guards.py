@@ -23,7 +23,7 @@ from .splitting.late_writes import Witness, is_saved
 from .splitting.pending import Pending
 from .stale_casts import StaleCasts
 from .suspects import Suspect
-from .tape import Handle
+from .tape import Handle, Tape
 from .tracker import FIXED, Cell
 
 _SHARE_FOR_COPIES = 1 / 16  # of the limit, in one step
@@ -98,6 +98,16 @@ class Guards:
                     self._copy_for_pendings(cell, room_bytes)
                 self._suspect(cell, how)
         return max(0, self.tracker.live_bytes - before_bytes)
+
+    def before_scratch(self, tensor: torch.Tensor, own: Tape, how: str) -> None:
+        """A backward formula is given this, and may write there. Its `own` tape seldom runs again in this pass."""
+        cell = self.tracker.get(tensor.untyped_storage()) if has_storage(tensor) else None
+        if cell is None or cell.is_weight:
+            return
+        is_shared = any(tape is not own and value in tape.held for tape, value in cell.uses())
+        if (is_shared or compat.backward_keeps_graph()) and cell.nbytes <= self.spare_bytes:
+            self.spare_bytes -= cell.nbytes * self._copy_for_readers(cell)
+        self._suspect(cell, how)
 
     def before_swap(self, tensor: torch.Tensor, other: torch.Tensor, latest: Iterable[Handle]) -> None:
         """For `tensor.data = other`. The old storage is not written to, so as a source it only has to be held.

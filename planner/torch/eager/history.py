@@ -31,6 +31,7 @@ class History:
     records: list[Record] = field(default_factory=list)
     margin_bytes: int = 0  # by which steps have missed, though their record said that they would fit
     retries: int = 0
+    is_off_course: bool = False  # the last step on a CPU ran other ops than its record
     full_card: FullCard = field(default_factory=FullCard)
 
     def add(self, record: Record) -> None:

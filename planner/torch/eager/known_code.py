@@ -60,11 +60,8 @@ def reach_of_function(kind: Any) -> Reach:
     return _REACHES[kind]
 
 
-def may_write_what_it_saved(node: Any) -> bool:
-    """A user's own `autograd.Function` may take it for scratch memory in backward, without counting a version."""
-    if not isinstance(node, torch.autograd.function.BackwardCFunction):
-        return False
-    kind = compat.function_of(node)
+def is_users_function(kind: Any) -> bool:
+    """Whether an `autograd.Function` is neither ours, PyTorch's nor a known library's."""
     return not (hasattr(kind, "is_transparent") or _library(kind.__module__) == "torch" or is_known_function(kind))
 
 

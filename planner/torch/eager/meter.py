@@ -39,7 +39,7 @@ class Meter:
         self.mode, self.limit_bytes = mode, limit_bytes
         self.gradient_bytes = 0  # that a recorded step has yet to make
         self.recording: Recording | None = None
-        self.is_watched = False  # from some pass on, though it is not recorded
+        self.is_watched = False  # from its start or from some pass on, though it is not recorded
         self.is_wary = False  # of a full card
         self.full_at_bytes: int | None = None  # the least that was allocated when an op ran out of memory
         self.split_bytes = 0  # the most that lay free in pieces then

@@ -100,6 +100,7 @@ class PassNote:
     need: Peak = field(default_factory=lambda: Peak.of([]))  # from its start, as it ran
     passing_bytes: int = 0  # that it held at its peak, beyond what it held at its start or its end
     restored_bytes: int = 0  # that it made again
+    is_from_result: bool = False  # it began when a later tape asked for a result of its own
     share_bytes: int | None = None  # at a time, if it had no room for them all
     spare_bytes: int = 0  # that it held for a plan's sake
     cut_at: int | None = None  # the number of calls at which its tape grew too large

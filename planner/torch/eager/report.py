@@ -21,10 +21,11 @@ from .. import compat
 from ..rates import rates
 from . import resident
 from .costs import Costs
+from .journal import Finished
 from .modes import Mode
 from .record import folded
 from .report_curves import StateSizes, curves_of
-from .runtime import Finished, Runtime
+from .runtime import Runtime
 from .step_plan import plan_of
 
 _ROWS_SHOWN = 12
@@ -180,7 +181,7 @@ def report_of(runtime: Runtime) -> Report:
     if runtime.open is not None and runtime.open.step.has_finished_backward and runtime.thread is None:
         with compat.overrides_off():
             runtime.close()
-    largest, room = runtime.largest, runtime.shared and runtime.shared.room
+    largest, room = runtime.journal.largest, runtime.shared and runtime.shared.room
     recomputed, split = Counter[str](), dict[str, int]()
     if largest is not None:
         segments = {each.segment.serial: each.segment for each in largest.passes if each.segment is not None}
@@ -191,18 +192,18 @@ def report_of(runtime: Runtime) -> Report:
                 made = segment.structure.flows[rerun.call].outputs
                 recomputed[folded(segment.path_of(rerun.call))] += segment.bytes_of(made)
         split = {folded(path): count for path, count in sorted(largest.chunks.items(), key=lambda row: row[1])}
-    times_s = runtime.step_times_s or ([runtime.latest_step_s] if largest else [])
+    times_s = runtime.journal.step_times_s or ([runtime.journal.latest_step_s] if largest else [])
     return Report(
-        runtime.budget_bytes,
-        runtime.peak_bytes or None,
-        runtime.is_peak_measured,
-        runtime.highest_peak_bytes or None,
-        runtime.eager_peak_bytes or None,
+        runtime.budget.nbytes,
+        runtime.journal.peak_bytes or None,
+        runtime.journal.is_peak_measured,
+        runtime.journal.highest_peak_bytes or None,
+        runtime.budget.eager_peak_bytes or None,
         {module: size for module, size in recomputed.most_common() if size},
         split,
         1e6 * median(times_s) if times_s else None,
-        1e6 * (runtime.planning_s + (room.planning_s if room else 0.0)),
-        {mode.value: runtime.steps_by_mode[mode] for mode in Mode},
+        1e6 * (runtime.journal.planning_s + (room.planning_s if room else 0.0)),
+        {mode.value: runtime.journal.steps_by_mode[mode] for mode in Mode},
         room.host.memory.most_used_bytes if room and room.host else 0,
         " and ".join(type(model).__name__ for reference in runtime.models if (model := reference()) is not None),
         _setup_of(runtime),
@@ -249,5 +250,5 @@ def _state_of(runtime: Runtime) -> StateSizes | None:
             size(tensor for optimizer in state.optimizers for tensor in resident.optimizer_state(optimizer)),
             state.gradient_bytes(where),
             max(state.optimizers.values(), default=0),
-            runtime.set_aside_bytes,
+            runtime.budget.set_aside_bytes,
         )

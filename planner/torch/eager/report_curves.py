@@ -15,10 +15,10 @@ from ...analysis.holdings import GRADIENTS, OPTIMIZER
 from ...analysis.timeline import Timeline
 from ...ir.optypes import base_name
 from ...pipeline.result import Plan
+from .journal import Finished
 from .meter import Pass
 from .modes import Mode
 from .record import AFTER, PassKey, folded
-from .runtime import Finished
 from .step_plan import RESIDENT
 
 _UNTAPED = "gradients and other tensors"

@@ -13,11 +13,13 @@ from functools import partial
 from typing import Any
 
 import torch
+from torch.autograd.function import BackwardCFunction
 
 from ...support.errors import PlannerError
 from .. import compat
 from .full_card import retried
-from .known_code import may_write_what_it_saved
+from .guards import Guards
+from .known_code import is_users_function
 from .meter import Meter, Pass
 from .modes import Mode
 from .offloading.offloader import Offloader
@@ -39,15 +41,18 @@ _MOST_SHARES = 4  # each costs another part of the forward pass
 class Unpacker:
     """Autograd's unpack hook. A tape may outlive its step, so this belongs to the runtime."""
 
-    def __init__(self, room: Room) -> None:
-        self.room = room
+    def __init__(self, room: Room, guards: Guards) -> None:
+        self.room, self.guards = room, guards
         self.backward: Backward | None = None
 
     @compat.untraced
     def __call__(self, handle: Handle) -> torch.Tensor:
         tape, tensor = handle.tape, handle.tensor
-        if tape is not None and (tensor is None or tape.run != self.room.run or handle.is_lent):
-            tensor = self._fetch(handle, tape)
+        if tape is not None:
+            if tensor is None or tape.run != self.room.run or handle.is_lent:
+                tensor = self._fetch(handle, tape)
+            if tape.has_users_function:
+                self._allow_for_scratch(handle, tape, tensor)
         if handle.rewrap is not None:
             return handle.rewrap(tensor, handle.version)
         if tensor._version != handle.version:  # type: ignore[union-attr]
@@ -59,12 +64,13 @@ class Unpacker:
     def _fetch(self, handle: Handle, tape: Tape) -> Any:
         backward = self.backward
         # An activation in place may hold several gradients for a moment, so nothing is made again until it is done.
-        if handle.is_result and handle.tensor is not None and not handle.is_lent:
+        is_result = handle.is_result and handle.tensor is not None and not handle.is_lent
+        if is_result and not (backward is not None and backward.begins_at_result(tape)):
             return handle.tensor
         with self.room.lock, compat.overrides_off() if compat.function_mode_count() else _NOTHING:
             if backward is not None and tape.run != self.room.run and tape.is_closed:
                 with backward.around_restoring(tape):
-                    backward.reach(tape)
+                    backward.reach(tape, handle.is_result)
             if handle.tensor is None and backward is not None and backward.tape is tape:
                 with backward.around_restoring(tape):
                     backward.restore(tape, handle.value)
@@ -74,11 +80,17 @@ class Unpacker:
                     if value in tape.dropped:
                         tape.fill(value, tensor, False)
             tensor = handle.tensor
-            if handle.is_lent and may_write_what_it_saved(compat.current_node()):
-                tape.keep_for_good(handle.value, tensor)
             if handle.is_lent:
                 handle.tensor = None
         return tensor
+
+    def _allow_for_scratch(self, handle: Handle, tape: Tape, tensor: Any) -> None:
+        """A user's backward may take what it saved for scratch memory, with a kernel that counts no version."""
+        node = compat.current_node()
+        if isinstance(node, BackwardCFunction) and is_users_function(kind := compat.function_of(node)):
+            with self.room.lock, compat.overrides_off():
+                tape.keep_for_good(handle, tensor)
+                self.guards.before_scratch(tensor, tape, f"by the backward of {kind.__name__}")
 
 
 def _view_of(weight: Any, shape: Any, strides: Any, offset: int) -> torch.Tensor:
@@ -96,18 +108,27 @@ class Backward:
         self.around_restoring: Callable[[Tape], AbstractContextManager[None]] = lambda _: _NOTHING
         self._restored: list[int] = []
 
+    def _key_of(self, tape: Tape) -> PassKey:
+        key = tape.key
+        return PassKey(BACKWARD, key.path, key.call, key.piece, self.turn)
+
+    def begins_at_result(self, tape: Tape) -> bool:
+        """Whether its recorded pass did, having dropped that result. Each pass must cover what its record covers."""
+        record = self.meter.record
+        return record is not None and (note := record.note_for(self._key_of(tape))) is not None and note.is_from_result
+
     def _begin_pass(self, tape: Tape) -> Pass:
         self.leave()
-        meter, room, key = self.meter, self.room, tape.key
+        meter, room = self.meter, self.room
         self.tape, tape.run, room.busy = tape, room.run, [tape]
-        current = meter.begin(PassKey(BACKWARD, key.path, key.call, key.piece, self.turn), tape.segment.measures, tape)
+        current = meter.begin(self._key_of(tape), tape.segment.measures, tape)
         current.segment, tape.share_bytes = tape.segment, None
         meter.judge(current)
         if meter.mode is Mode.CAREFUL:
             room.to_floor()
         return current
 
-    def reach(self, tape: Tape) -> None:
+    def reach(self, tape: Tape, is_by_result: bool) -> None:
         meter, room, recording, current = self.meter, self.room, self.meter.recording, self._begin_pass(tape)
         if tape.dropped_roots:
             with self._restoring():
@@ -122,6 +143,7 @@ class Backward:
             restored_bytes -= tape.segment.bytes_of(v for v in missing if v in tape.away and tape.away[v].is_on_card)
         if recording is not None and current.note is not None:
             current.note.segment, current.note.restored_bytes = tape.segment, restored_bytes
+            current.note.is_from_result = is_by_result
             meter.make_room(need_bytes)
             if missing and (short_bytes := meter.short_of(need_bytes)):
                 self._share(tape, restored_bytes - short_bytes - tape.largest_bytes)
@@ -177,8 +199,7 @@ class Backward:
             for value in wanted:
                 tape.fill(value, values[value], self.keeps_graph and not self.creates_graph)
                 if self.creates_graph:  # the new graph may save it, and then dropping it would free nothing
-                    tape.hold(value, values[value])
-                    tape.claim(value)
+                    tape.hold_again(value, values[value])
                     self.room.drop_later(tape, value)
         self._restored = [] if self.creates_graph else wanted
 

@@ -391,7 +391,7 @@ class Room:
             for reference, number in maker.takers.pop(value):
                 if (taker := reference()) is not None:
                     taker.dropped_roots.pop(number, None)
-                    taker.hold(number, values[value].detach())
+                    taker.hold_again(number, values[value].detach())
                     taker.fill(number, taker.held[number], False)
                     if taker is maker:
                         self.drop_later(maker, value)

@@ -6,7 +6,7 @@ import logging
 import threading
 import time
 import weakref
-from collections import Counter, defaultdict, deque
+from collections import defaultdict
 from collections.abc import Callable, Collection, Sequence
 from dataclasses import dataclass
 from typing import Any
@@ -14,38 +14,37 @@ from typing import Any
 import torch
 from torch import nn
 
-from ...pipeline.request import Request, budget_in_bytes
+from ...pipeline.request import Request
 from ...support.budget_warning import warn
-from ...support.errors import BudgetError
 from ...support.units import exact_bytes, format_bytes
 from .. import compat
 from . import device as devices
 from . import resident
 from .backups import Vectors
 from .blocks import Place
+from .budget import SPARE, Budget
 from .full_card import advice
 from .history import History, Outlook
-from .inputs import Inputs, inputs_of, tensors_behind
-from .meter import Meter, Pass, place_of
+from .inputs import inputs_of, tensors_behind
+from .journal import Journal
+from .meter import Meter
 from .modes import Mode, next_mode
 from .offloading.offloader import Offloader
 from .patterns import Patterns
 from .record import Record
-from .refusal import refusal, weights_refusal
 from .shared import Shared
 from .splitting.sites import MOST_CHUNKS, SplitRules
 from .state import State
 from .step import Step
 from .switches import Switches
-from .tracker import FIXED, Tracker
+from .tracker import FIXED
 from .update import Update
 from .wrapped import Shards
 
 _LOG = logging.getLogger("recompute")
-_SPARE = 0.002  # of the limit, for what a CPU hides from us, such as labels that only the loss sees
 # A collective's buffers are freed when another thread or stream is done with them, which varies from step to step.
 _COLLECTIVES_IN_FLIGHT, _MOST_SPARE = 4, 0.05
-_MOST_KINDS, _TIMES_KEPT = 64, 100
+_MOST_KINDS = 64
 _NEVER_CALLED = (
     "the model is being trained, but neither it nor any module of it has been called for that, so the budget is not "
     "enforced. Call model(...), and not model.forward(...)."
@@ -61,17 +60,6 @@ class Options:
     optimizer: Any = None
     split: bool = True
     offload_bytes: int = 0
-
-
-@dataclass(frozen=True)
-class Finished:
-    """A training step, for the report."""
-
-    mode: Mode
-    passes: list[Pass]
-    eager_peak_bytes: int
-    shift_bytes: int  # that it held beyond its record's step, from start to end
-    chunks: dict[str, int]
 
 
 @dataclass
@@ -112,26 +100,12 @@ class Runtime:
         self.thread: int | None = None  # that is inside a call of the model
         self.compiler: Any = None  # that `torch.compile` has on around that call
         self.update = Update(self.state)
-        self._unjudged: tuple[History, Record] | None = None
         self._collective_bytes = 0
         self._has_seen_training = self._may_fill_card = False
 
-        self.budget_bytes = self.request.budget_bytes
-        self.eager_peak_bytes = self.highest_peak_bytes = self.peak_bytes = 0
-        self.is_peak_measured = True
-        self.largest: Finished | None = None
-        self.steps_by_mode: Counter[Mode] = Counter()
-        self.step_times_s: deque[float] = deque(maxlen=_TIMES_KEPT)
-        self.planning_s = 0.0
-        self._began_s = self._ended_s = 0.0
+        self.budget, self.journal = Budget(self.request, options.split, self.state, self.update), Journal()
         self._warned: set[str] = set()
         _RUNTIMES.add(self)
-
-    def refuse_if_weights_are_too_large(self) -> None:
-        tracker = Tracker(resident.device_of(self.state.weights))
-        tracker.find_all(self.state.weights_and_buffers())
-        if self.budget_bytes is not None and tracker.live_bytes + self.request.reserve_bytes > self.budget_bytes:
-            raise weights_refusal(self.budget_bytes, tracker.live_bytes, bool(self.request.reserve_bytes))
 
     # Calls of the model
 
@@ -202,6 +176,14 @@ class Runtime:
         )
         return None if is_elsewhere or compat.is_being_traced() else current.step
 
+    @property
+    def awaits_training(self) -> bool:
+        return not (self._has_seen_training or self.state.gradients())
+
+    def warn_if_never_called(self) -> None:
+        if not self._has_seen_training and self.state.gradients():
+            self.warn_once("idle", _NEVER_CALLED)
+
     @compat.untraced
     def note_other_thread(self) -> None:
         if compat.backward_id() == -1:
@@ -221,10 +203,6 @@ class Runtime:
                 self.state.note_swap(other, self.shared.room.tracker)
             self.shared.guards.before_swap(tensor, other, () if self.open is None else self.open.step.latest_handles())
 
-    @property
-    def latest_step_s(self) -> float:
-        return max(0.0, self._ended_s - self._began_s)
-
     def _start(self, module: nn.Module, place: Place, args: Any, kwargs: Any) -> _Open:
         self.before_step()
         tensors, with_grad = tensors_behind((*args, *kwargs.values())), torch.is_grad_enabled()
@@ -237,9 +215,9 @@ class Runtime:
             del self.histories[next(iter(self.histories))]
         history = self.histories[inputs.kind]
         record = history.nearest(inputs)
-        self._review_budget(history, record if with_grad else None, inputs, state_bytes)
+        self.budget.review(history, record if with_grad else None, inputs, state_bytes)
 
-        outlook = Outlook(inputs, state_bytes, shared.room.tracker.live_bytes, self._limit_bytes())
+        outlook = Outlook(inputs, state_bytes, shared.room.tracker.live_bytes, self.budget.limit_bytes)
         # Eager would hold on to every weight that ZeRO-3 has gathered, and no record shows that.
         may_be_eager = not (self.patterns.forces_reruns or self.state.is_partitioned)
         event = history.forecast(record, outlook, self.request.wants_lowest, may_be_eager)
@@ -266,20 +244,10 @@ class Runtime:
         else:
             tracker.hidden_bytes = self.state.bucket_bytes(tracker.device)
         # NCCL and cuBLAS take their memory during the first step.
-        is_second = device.has_allocator and self.steps_by_mode.total() == 1
-        if self.request.budget is None and (self.budget_bytes is None or is_second):
-            self.budget_bytes = device.available_bytes(tracker.live_bytes)
+        is_second = device.has_allocator and self.journal.steps_by_mode.total() == 1
+        if self.request.budget is None and (self.budget.nbytes is None or is_second):
+            self.budget.nbytes = device.available_bytes(tracker.live_bytes)
         return state_bytes
-
-    def _review_budget(self, history: History, record: Record | None, inputs: Inputs, state_bytes: int) -> None:
-        """By the record that the last step left, and by the one that a training step is about to use."""
-        unjudged, self._unjudged = self._unjudged, None
-        for each in filter(None, (unjudged and unjudged[1], record)):
-            self._follow_record(each, state_bytes)
-        if unjudged is not None:
-            self._refuse_if_hopeless(*unjudged, state_bytes)
-        if record is not None and inputs.elements >= record.inputs.elements and inputs.growth_over(record.inputs) == 1:
-            self._refuse_if_hopeless(history, record, state_bytes)
 
     def _new_step(self, shared: Shared, mode: Mode, record: Record | None, history: History, outlook: Outlook) -> Step:
         room, aim_bytes, is_recorded = shared.room, outlook.limit_bytes, mode is Mode.RECORDED
@@ -289,7 +257,7 @@ class Runtime:
             )
             if not shared.device.has_allocator:  # DDP replaces its buckets once, and nothing there tells us when
                 in_flight_bytes += min(self.state.bucket_bytes(room.tracker.device), 2 * _MOST_SPARE * aim_bytes)
-            aim_bytes = int(aim_bytes * (1 - _SPARE) - in_flight_bytes) - history.margin_bytes * (not is_recorded)
+            aim_bytes = int(aim_bytes * (1 - SPARE) - in_flight_bytes) - history.margin_bytes * (not is_recorded)
             if record is not None and not is_recorded:  # below its lowest peak, a step would only run slower
                 lowest_bytes = record.lowest.at(1) + outlook.start_bytes - record.start_bytes
                 aim_bytes -= max(0, min(history.full_card.margin_bytes, aim_bytes - lowest_bytes))
@@ -317,14 +285,11 @@ class Runtime:
             self.options.split, gradient_bytes, history.margin_bytes, self.most_chunks_in_blocks, self._note_whole
         )
         if torch.is_grad_enabled():
-            now_s = time.perf_counter()
-            if self._ended_s > self._began_s:
-                self.step_times_s.append(now_s - self._began_s)
-            self._began_s = now_s
+            self.journal.begin_step()
         meter = Meter(room, shared.device, mode, None if is_recorded else record, aim_bytes)
-        meter.gradient_bytes = gradient_bytes
-        if is_recorded or self.steps_by_mode.total() == 1:  # a share is known only after the first
-            self._may_fill_card = shared.device.may_be_filled_by(self.budget_bytes or 0)
+        meter.gradient_bytes, meter.is_watched = gradient_bytes, history.is_off_course and not is_recorded
+        if is_recorded or self.journal.steps_by_mode.total() == 1:  # a share is known only after the first
+            self._may_fill_card = shared.device.may_be_filled_by(self.budget.nbytes or 0)
         if mode is Mode.PLANNED and record is not None and (self._may_fill_card or history.full_card.margin_bytes):
             meter.is_wary = history.full_card.is_wary(outlook.inputs.elements)
         return Step(shared, meter, rules, self.judge)
@@ -339,7 +304,7 @@ class Runtime:
                 self.shared.guards.refills.resident = self.state.weights_and_buffers
                 self._connect_host(self.shared)
                 self.histories.clear()
-                self.budget_bytes = self.request.budget_bytes
+                self.budget.move_to(device.torch_device, self.card is not None)
         return self.shared
 
     def _connect_host(self, shared: Shared) -> None:
@@ -355,64 +320,7 @@ class Runtime:
                 "pin", f"only {pinned} of host memory could be pinned, and the plan makes do with that: {cause}"
             )
 
-        shared.room.host = shared.offloader = offloader = Offloader(shared.room, shared.device, link, host_bytes, say)
-
-    # The budget
-
-    @property
-    def set_aside_bytes(self) -> int:
-        return self.request.reserve_bytes + self.state.announced_bytes
-
-    def _limit_bytes(self) -> int | None:
-        return None if self.budget_bytes is None else self.budget_bytes - self.set_aside_bytes
-
-    def _follow_record(self, record: Record, state_bytes: int) -> None:
-        """A share and "min" move with the largest step so far, and with the optimizer's state."""
-        shift_bytes = state_bytes - record.state_bytes + self.set_aside_bytes
-        self._note_eager_peak(record.eager_peak.at(1) + shift_bytes)
-        if self.request.wants_lowest:
-            lowest_bytes = max(int(1.002 * record.lowest.at(1)) + shift_bytes, self.update.peak_bytes)
-            self.budget_bytes = max(self.budget_bytes or 0, lowest_bytes)
-
-    def _note_eager_peak(self, peak_bytes: int) -> None:
-        self.eager_peak_bytes = max(self.eager_peak_bytes, peak_bytes, self.update.peak_bytes)
-        if self.request.is_share:
-            self.budget_bytes = budget_in_bytes(str(self.request.budget), self.eager_peak_bytes)
-
-    def _refuse_if_hopeless(self, history: History, record: Record, state_bytes: int) -> None:
-        budget_bytes, limit_bytes = self.budget_bytes, self._limit_bytes()
-        if budget_bytes is None or limit_bytes is None or self.request.wants_lowest:
-            return
-        lowest_bytes = record.lowest.at(1) - record.state_bytes + state_bytes
-        update_bytes = self.update.peak_bytes + self.request.reserve_bytes
-        if update_bytes <= budget_bytes and (
-            lowest_bytes <= limit_bytes or history.may_do_better(record, limit_bytes - state_bytes)
-        ):
-            return
-        raise self._refusal(record, lowest_bytes + self.set_aside_bytes, update_bytes, state_bytes)
-
-    def _refusal(self, record: Record, step_bytes: int, update_bytes: int, state_bytes: int) -> BudgetError:
-        assert self.shared is not None and self.budget_bytes is not None
-        note, lowest_bytes = record.highest_note, max(step_bytes, update_bytes)
-        state_bytes += self.state.announced_bytes
-        rest_bytes = lowest_bytes - state_bytes - self.request.reserve_bytes
-        gradient_bytes = min(self.state.gradient_bytes(self.shared.device.torch_device), max(0, rest_bytes))
-        place, advice = (
-            "the optimizer's update",
-            "Use an optimizer with less state or a fused one, or train fewer weights.",
-        )
-        if step_bytes >= update_bytes:
-            place, advice = place_of(Pass(note.key, note, 1.0), ""), "Use a smaller batch or shorter sequences."
-            gradient_bytes = min(gradient_bytes, max(0, max(note.lowest, key=sum).fixed - record.state_bytes))
-            advice += "" if self.options.split else " With split=True, wide layers and the loss can run in chunks."
-        place += "" if self.card is None else f" on {self.card}"
-        held = {
-            "weights and optimizer state": state_bytes,
-            "the reserve": self.request.reserve_bytes,
-            "gradients": gradient_bytes,
-            "inputs, outputs and what that op needs": rest_bytes - gradient_bytes,
-        }
-        return refusal(self.budget_bytes, int(lowest_bytes * (1 + 3 * _SPARE)), place, held, advice)
+        shared.room.host = offloader = Offloader(shared.room, shared.device, link, host_bytes, say)
 
     # The peak
 
@@ -425,16 +333,16 @@ class Runtime:
         if step.counting is not None and (step.meter.mode is Mode.EAGER or step.has_finished_backward):
             meter.note_peak(step.counting.peak_bytes - step.dropped_bytes, "")
         peak_bytes, is_measured = meter.peak()
-        if meter.split_bytes and (text := advice(meter.split_bytes, self.budget_bytes or 0)):
+        if meter.split_bytes and (text := advice(meter.split_bytes, self.budget.nbytes or 0)):
             self.warn_once("pieces", f"steps recompute more than their budget asks for, since {text}")
         if step.with_grad:
             self._has_seen_training = True
-            self.peak_bytes, self.is_peak_measured, self._ended_s = peak_bytes, is_measured, time.perf_counter()
+            self.journal.note_peak(peak_bytes, is_measured)
             if step.has_finished_backward and meter.recording is None:
-                self._note_eager_peak(self._eager_peak_of(current) + self.set_aside_bytes)
-        self.highest_peak_bytes = max(self.highest_peak_bytes, peak_bytes)
+                self.budget.note_eager_peak(self._eager_peak_of(current))
+        self.journal.highest_peak_bytes = max(self.journal.highest_peak_bytes, peak_bytes)
         limit_bytes = current.outlook.limit_bytes
-        if limit_bytes is None or self.request.wants_lowest or peak_bytes <= (self._limit_bytes() or 0):
+        if limit_bytes is None or self.request.wants_lowest or peak_bytes <= (self.budget.limit_bytes or 0):
             return
         if self.request.is_share and step.with_grad and not step.has_finished_backward:
             return  # the budget may yet rise with this step
@@ -471,10 +379,13 @@ class Runtime:
         return "more was held than when it was recorded. The next steps are planned tighter."
 
     def _note_miss(self, peak_bytes: int, cause: str, is_measured: bool = True) -> None:
-        self.highest_peak_bytes = max(self.highest_peak_bytes, peak_bytes)
-        if self.budget_bytes is not None and peak_bytes > self.budget_bytes and not self.request.wants_lowest:
+        self.journal.highest_peak_bytes = max(self.journal.highest_peak_bytes, peak_bytes)
+        budget_bytes = self.budget.nbytes
+        if budget_bytes is not None and peak_bytes > budget_bytes and not self.request.wants_lowest:
             size = exact_bytes(peak_bytes) if is_measured else f"about {format_bytes(peak_bytes)} (modelled)"
-            self.warn_once("miss", f"a step took {size}, over the budget of {format_bytes(self.budget_bytes)}, {cause}")
+            self.warn_once(
+                "miss", f"a step took {size}, over the budget of {format_bytes(budget_bytes)}, {cause}"
+            )
 
     def warn_once(self, topic: str, message: str) -> None:
         if topic not in self._warned:
@@ -509,7 +420,7 @@ class Runtime:
             need_bytes = self.state.temporary_bytes + (
                 0 if optimizer.state else 3 * self.state.gradient_bytes(guards.tracker.device)
             )
-            room_bytes = max(self._limit_bytes() or 0, self.peak_bytes) - self._level() - need_bytes
+            room_bytes = max(self.budget.limit_bytes or 0, self.journal.peak_bytes) - self._level() - need_bytes
             for weight in (each for group in optimizer.param_groups for each in group["params"]):
                 if weight.grad is not None:
                     room_bytes -= guards.before_outside_write(weight, "by an optimizer", max(0, room_bytes))
@@ -522,16 +433,15 @@ class Runtime:
     def after_update(self, optimizer: Any) -> None:
         if not self.state.trains(optimizer):
             return
-        if not self._has_seen_training and self.state.gradients():
-            self.warn_once("idle", _NEVER_CALLED)
+        self.warn_if_never_called()
         if self.shared is None:
             return
         is_recorded = self.open is not None and self.open.step.meter.mode is Mode.RECORDED
         if self.update.end(optimizer, self.shared, self._level, is_recorded) and not self.request.is_share:
-            self.peak_bytes = max(self.peak_bytes, self.update.latest_bytes)
+            self.journal.peak_bytes = max(self.journal.peak_bytes, self.update.latest_bytes)
             self._note_miss(self.update.latest_bytes, "in the optimizer's update, which no recomputation can shrink.")
         elif self.open is not None and self.open.step.has_finished_backward:
-            self.peak_bytes = max(self.peak_bytes, self.update.latest_bytes)
+            self.journal.peak_bytes = max(self.journal.peak_bytes, self.update.latest_bytes)
 
     # The end of a step
 
@@ -557,13 +467,13 @@ class Runtime:
             return
         if step.counting is not None and step.keeps_graph:
             step.counting.show_saved()
-        current.history.mode = step.meter.mode
+        current.history.mode, current.history.is_off_course = step.meter.mode, step.is_off_course
         if recording is not None and recording.notes and current.keeps_checkpoints == self.switches.stay_on:
             record = self._keep_record(current)
         if step.has_finished_backward:
-            self.steps_by_mode[step.meter.mode] += 1
-            self._keep_if_largest(current, 0 if record is None else current.outlook.state_bytes - record.state_bytes)
-        self.planning_s += (time.perf_counter() - start_s) * (recording is not None)
+            shift_bytes = 0 if record is None else current.outlook.state_bytes - record.state_bytes
+            self.journal.add(step, self._eager_peak_of(current), shift_bytes, self.budget.nbytes or 0)
+        self.journal.planning_s += (time.perf_counter() - start_s) * (recording is not None)
 
     def _note_full_card(self, current: _Open) -> None:
         meter, limit_bytes, card = current.step.meter, current.outlook.limit_bytes, current.history.full_card
@@ -571,7 +481,7 @@ class Runtime:
             card.note_step(meter.mode is Mode.PLANNED, meter.device.cache_flushes(), limit_bytes, meter.full_at_bytes)
 
     def explain(self, error: torch.OutOfMemoryError) -> None:
-        if self.shared is not None and (text := advice(self.shared.device.split_bytes(), self.budget_bytes or 0)):
+        if self.shared is not None and (text := advice(self.shared.device.split_bytes(), self.budget.nbytes or 0)):
             error.add_note(f"recompute: {text}")
 
     def _keep_record(self, current: _Open) -> Record:
@@ -605,33 +515,14 @@ class Runtime:
         self._collective_bytes = max(self._collective_bytes, step.watcher.collective_bytes)
         if not step.has_finished_backward:
             return record
-        if self.paths and not self.steps_by_mode:
+        if self.paths and not self.journal.steps_by_mode:
             self.patterns.check(self.paths, step.room.costs.types())
         state_bytes = self.state.count(step.room.tracker)
         self.update.announce(state_bytes, step.room.tracker.device)
-        self._follow_record(record, state_bytes)
-        self._unjudged = current.history, record
+        self.budget.note_record(current.history, record, state_bytes)
         if limit_bytes is None:
             self._note_miss(step.meter.peak()[0], "before the peak that the share is of was known.")
         return record
-
-    def _keep_if_largest(self, current: _Open, shift_bytes: int) -> None:
-        """The report tells of the largest step, and of a planned one rather than one that dropped all that it could."""
-        step, before = current.step, self.largest
-        passes = step.meter.passes
-        if step.counting is not None and step.meter.mode is Mode.EAGER:
-            passes = [Pass(note.key, note, 1.0, note.segment) for note in step.counting.record.notes]
-        finished = Finished(
-            step.meter.mode, passes, self._eager_peak_of(current), shift_bytes, step.splitter.log.counts
-        )
-        if before is not None:
-            is_settled, was_settled = (each.mode in (Mode.PLANNED, Mode.EAGER) for each in (finished, before))
-            least = 0.98 if is_settled == was_settled else 0.6 if is_settled else 1.25
-            if finished.eager_peak_bytes < least * before.eager_peak_bytes:
-                return
-        self.largest = finished
-        if (before is None or before.mode is not step.meter.mode) and step.meter.mode in (Mode.PLANNED, Mode.EAGER):
-            _LOG.info("budget %s: %s", format_bytes(self.budget_bytes or 0), _summary(finished))
 
 
 compat.untraced(Runtime.call_model, callees_too=False)
@@ -642,11 +533,3 @@ def _read_whole(path: str, size: int) -> str:
         f"the result of {path or 'a linear layer'} ({format_bytes(size)}) was read whole. "
         "A reduction over its last axis would not need that."
     )
-
-
-def _summary(finished: Finished) -> str:
-    calls = sum(len(program.reruns) for each in finished.passes for _, program in each.reruns)
-    if not (calls or finished.chunks):
-        return "the step fits as it is, so nothing is recomputed"
-    chunks = f", and {len(finished.chunks):,} layers run in chunks" if finished.chunks else ""
-    return f"{calls:,} calls are recomputed{chunks}"

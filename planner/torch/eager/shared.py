@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 from collections import deque
-from typing import Any
+from typing import Any, cast
 
 from .costs import Costs
 from .device import RuntimeDevice
@@ -24,11 +24,15 @@ class Shared:
     def __init__(self, device: RuntimeDevice, patterns: Patterns, switches: Switches) -> None:
         self.device = device
         self.room = Room(Tracker(device.torch_device), Costs(device.rates()), patterns)
-        self.unpacker, self.guards = Unpacker(self.room), Guards(self.room)
+        self.guards = Guards(self.room)
+        self.unpacker = Unpacker(self.room, self.guards)
         self.switches, self.has_partitioned_weights = switches, False
-        self.offloader: Offloader | None = None
         self.shards: Shards | None = None
         self.op_calls: dict[Any, OpCall] = {}
         self.weight_shapes: frozenset[tuple[int, ...]] = frozenset()
         # The sequence numbers of the autograd nodes that each call of the model has made. Some are of earlier steps.
         self.calls: deque[range] = deque(maxlen=MOST_CALLS)
+
+    @property
+    def offloader(self) -> Offloader | None:
+        return cast(Offloader | None, self.room.host)

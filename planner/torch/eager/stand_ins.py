@@ -89,12 +89,16 @@ def _for_the_engine(run_engine: Callable[..., Any]) -> Callable[..., Any]:
         for runtime in _runtimes():
             if (step := runtime.step_for_backward()) is not None:
                 run = partial(step.run_backward, run, roots, manner)
+        idle = [runtime for runtime in _runtimes() if runtime.awaits_training]
         try:
-            return run()
+            result = run()
         except torch.OutOfMemoryError as error:
             for runtime in _runtimes()[:1]:
                 runtime.explain(error)
             raise
+        for runtime in idle:  # an update by hand calls no hook of ours
+            runtime.warn_if_never_called()
+        return result
 
     return run_backward
 

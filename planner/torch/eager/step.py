@@ -56,6 +56,8 @@ class Step:
         if meter.mode is Mode.RECORDED:
             self.watcher = self._new_watcher()
             meter.recording = Recording(self.room, self.watcher, shared.weight_shapes, self.splitter.unmade_bytes)
+        elif meter.is_watched:
+            self.watcher = self._new_watcher()
         self.segments = Segments(shared, meter)
         self.segments.defer, self.taper = self.splitter.defer, self.segments.taper
         self.taper.may_defer = rules.is_allowed and (record is None or record.has_deferrals)
@@ -67,6 +69,7 @@ class Step:
         self.has_graph = self.has_finished_backward = self.is_closed = False
         self.keeps_graph = False  # as its latest backward pass did
         self.loss_types: set[str] = set()
+        self.is_off_course = False  # it runs other ops than its record, on a device that would not tell what they hold
         self.is_broken = False  # a forward or a backward pass has raised, so the step shows only a part of one
         self.dropped_bytes = 0  # as the first backward pass began, if the step was meant to run as eager
         self._turns = self._parts = self._given_bytes = self._nodes_before_backward = 0
@@ -100,7 +103,8 @@ class Step:
         first_node, self.is_broken = self._begin_call(args, kwargs), not self.has_graph
         if self.counting is not None and self._goes_on_eagerly(place, args, kwargs):
             has_hooks = not self.shared.device.has_allocator and _may_hook()
-            with saved_tensors_hooks(self.counting.pack, self.shared.unpacker) if has_hooks else _NOTHING:
+            hooks = saved_tensors_hooks(self.counting.pack, self.shared.unpacker) if has_hooks else _NOTHING
+            with self.watcher or _NOTHING, hooks:
                 result = call(*args, **kwargs)
         else:
             result = self._under_modes(module, place, call, args, kwargs)
@@ -124,7 +128,7 @@ class Step:
             # A tape dies in backward. Collected meanwhile, its parts would age, and bring on full collections.
             gc.disable()
             self.depth = 1
-            with self.watcher or _NOTHING, hooks, self.segments.taping:
+            with self._watcher_if_off(), hooks, self.segments.taping:
                 result = self._run(module, place, call, args, kwargs, is_outermost=True)
             self.segments.close()
             return result
@@ -175,7 +179,7 @@ class Step:
         first_node, hooks = compat.next_sequence_nr(), self._hooks()
         try:
             self.depth = 1
-            with self.watcher or _NOTHING, hooks, self.segments.taping:
+            with self._watcher_if_off(), hooks, self.segments.taping:
                 with compat.overrides_off():
                     self.segments.open_piece(given)
                 yield
@@ -282,6 +286,10 @@ class Step:
             self.room.tracker, shared.device, shared.op_calls, self._before_op, self._after_op, self.meter.recover
         )
 
+    def _watcher_if_off(self) -> Any:
+        """A step that began as eager may have it on already."""
+        return _NOTHING if self.watcher is None or self.watcher in compat.dispatch_modes() else self.watcher
+
     def _before_op(self, need_bytes: int) -> None:
         if self.meter.short_of(need_bytes):
             self.meter.make_room(need_bytes)
@@ -310,14 +318,14 @@ class Step:
         try:
             with compat.overrides_off():
                 self._begin_backward(backward, roots, outer_nodes)
-            if self.watcher is None and self._needs_watching(len(outer_nodes)):
+            if self.watcher is None and self._needs_watching():
                 self.watcher, self.meter.is_watched = self._new_watcher(), True
             hooks = self._hooks() if manner.creates_graph and self.meter.mode is not Mode.EAGER else _NOTHING
             ops = _NOTHING if hooks is _NOTHING else OpTaper(self.taper)
             if ops is not _NOTHING:
                 backward.around_restoring = self._between_tapes_of_gradients
             self.backward = unpacker.backward = backward
-            with self._watching(roots, ops is not _NOTHING), self.watcher or _NOTHING, hooks, ops:
+            with self._watching(roots, ops is not _NOTHING), self._watcher_if_off(), hooks, ops:
                 result = run()
             self.segments.close()
         except BaseException:
@@ -359,14 +367,12 @@ class Step:
             elif is_later and not is_foreseen and number < self._nodes_before_backward:
                 meter.peak_bytes += size
 
-    def _needs_watching(self, outer_count: int) -> bool:
+    def _needs_watching(self) -> bool:
         """Whether the record cannot say what this backward pass holds. A CPU would not even tell us afterwards."""
         meter, device = self.meter, self.shared.device
         if meter.mode is Mode.CAREFUL or meter.is_wary:
             return not device.is_capturing()
-        if meter.mode is not Mode.PLANNED or device.has_allocator:
-            return meter.is_watched
-        return self.segments.has_new_calls or self._has_other_loss(meter.passes[-1].key, outer_count)
+        return self.is_off_course
 
     @contextmanager
     def _watching(self, roots: Sequence[Any], has_other_mode: bool) -> Iterator[None]:
@@ -405,7 +411,7 @@ class Step:
                 if not self.shared.device.has_allocator and self.counting.may_hold_more(key):
                     self.counting.show_saved()
                     self._find_saved_by(outer_nodes, key)
-                    meter.is_watched = True
+                    self.is_off_course = True
                 return
             meter.surprise()
             self.counting.show_saved()
@@ -420,6 +426,8 @@ class Step:
         self._find_saved_by(outer_nodes, key)
         current = meter.begin(key, self._result_sizes)
         meter.prepare(current, 0)
+        if meter.mode is Mode.PLANNED and not self.shared.device.has_allocator:
+            self.is_off_course |= self.segments.has_new_calls or self._has_other_loss(key, len(outer_nodes))
         if current.note is not None and meter.recording is not None:
             current.note.packed, current.note.outer_nodes = self.segments.packed(), len(outer_nodes)
         elif current.note is not None:

@@ -22,6 +22,7 @@ cdef class Tape:
     cdef public Tracker tracker
     cdef public object segment, template, key, path, stream, reference, measures, rungs, share_bytes, backup
     cdef public long long rank, unit, run, made_bytes, largest_bytes, root_bytes, weight_bytes, untaped_bytes, dropped_bytes
+    cdef public bint has_users_function
     cdef public list calls, flows, packs, every, sizes, free, trained, outsiders, dropped
     cdef public dict draws, held, versions, saved, origins, suspects, tokens, away, dropped_roots, takers
     cdef object __weakref__

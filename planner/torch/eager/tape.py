@@ -72,6 +72,7 @@ class Tape:
         self.template: Any = None  # that it has borrowed
         self.made_bytes = self.largest_bytes = self.root_bytes = self.weight_bytes = self.untaped_bytes = 0
         self.measures: tuple[int, ...] = ()  # of a chunk, whose size its rows tell better than its values do
+        self.has_users_function = False  # whose backward may write over what it has saved
 
         self.held: dict[int, torch.Tensor] = {}
         self.versions: dict[int, int] = {}  # of those
@@ -253,7 +254,7 @@ class Tape:
         return values
 
     def sources(self, wanted: Sequence[int]) -> dict[int, torch.Tensor]:
-        if not self.held.keys() | self.away.keys() >= set(wanted):
+        if any([value not in self.held and value not in self.away for value in wanted]):  # noqa: C419
             raise self._lost("a tensor that it was made from has been changed in place")
         values = {value: self.held[value] if value in self.held else self.away[value].take() for value in wanted}
         for tensor in values.values():
@@ -276,16 +277,20 @@ class Tape:
             self.dropped.remove(value)
             self.dropped_bytes -= self.sizes[value]
 
-    def keep_for_good(self, value: int, tensor: Any) -> None:
-        """It was lent to code that may write there, and a later backward pass has to read what that leaves."""
-        self.fill(value, tensor, False)
-        for handle in self.handles(value):
-            handle.is_lent = False
-        del self.saved[value]
+    def keep_for_good(self, handle: Handle, tensor: Any) -> None:
+        """It goes to code that may write there, and the rest of backward has to read what that leaves."""
+        if handle.is_lent:
+            self.fill(handle.value, tensor, False)
+            for each in self.handles(handle.value):
+                each.is_lent = False
+        self.let_go_of(handle)
 
-    def claim(self, value: int) -> None:
-        """Let a later tape that reads this copy of the value know where it came from."""
-        cell = self.tracker.find(self.held[value].untyped_storage())
+    def hold_again(self, value: int, tensor: torch.Tensor) -> None:
+        """For a value that was made again. Its new storage learns of this tape, so that the guards can find it."""
+        self.hold(value, tensor)
+        cell = self.tracker.find(tensor.untyped_storage())
+        if cell.tape is not None:
+            cell.earlier = (*cell.earlier, (cell.tape, cell.value))
         cell.tape, cell.value, cell.version, cell.is_saved = self.reference, value, self.versions[value], True
 
     def take_back_loans(self) -> None:

@@ -390,6 +390,9 @@ ACTIONS = {
     "function_writes_input": Feature("h = WritesInput.apply(h) + h"),
     "function_fills_output": Feature("h = FillsOutput.apply(h)"),
     "function_writes_in_backward": Feature("h = h.cos() + WritesSaved.apply(h)", EFFECT),
+    "function_kernel_writes_in_backward": Feature(
+        "h = h.cos() + KernelWritesSaved.apply(h)", EFFECT | Trait.UNOBTAINABLE
+    ),
     "function_stashes": Feature("h = Stashes.apply(h)"),
     "function_inner_graph": Feature("h = InnerGraph.apply(h)"),
     "custom_op": Feature("h = sine_op(h)"),

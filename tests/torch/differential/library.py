@@ -347,6 +347,17 @@ class WritesSaved(torch.autograd.Function):
         return result
 
 
+class KernelWritesSaved(WritesSaved):
+    """Likewise, as a kernel of its own would."""
+
+    @staticmethod
+    def backward(ctx, gradient):
+        [x] = ctx.saved_tensors
+        result = gradient * x.cos()
+        zero_first_row(x)
+        return result
+
+
 class Stashes(torch.autograd.Function):
     @staticmethod
     def forward(ctx, x):

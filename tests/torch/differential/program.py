@@ -53,8 +53,9 @@ class Program:
         """Whether eager's result may be past having, so that a PlannerError is a fair answer."""
         traits = self.traits()
         thaws_late = Trait.THAW | Trait.SECOND_ORDER in traits
-        # Only autocast's copy of the old weights lets eager go on, once the first pass has updated them.
-        updates_early = Trait.ROUGH in traits and {"in_backward", "backward_in_order_of_calls"} <= self.names()
+        # Once the first of two passes has updated the weights, only autocast or a saved-tensor hook lets eager go on.
+        is_twice = bool({"backward_in_order_of_calls", "backward_retained", "backward_in_two_parts"} & self.names())
+        updates_early = is_twice and "in_backward" in self.names() and bool(traits & (Trait.ROUGH | Trait.HIDDEN))
         # A norm in chunks has kept no activation, which eager would now multiply by the new weight.
         swaps_norm = {"wide_own_norm", "weights_data_assigned"} <= self.names()
         is_after_chunks = split and (Trait.AFTER_CHUNKS in traits or swaps_norm)

@@ -82,6 +82,16 @@ RIGHT = {
         Program(blocks=(around("mlp", "function_writes_in_backward"),), backward=uses("backward_retained")),
         EXACT,
     ),
+    **{
+        f"{action} over a root that was made again, in {backward}": (
+            Program(blocks=(around("adapted_mlp_acted_on", action),) * 2, backward=uses(backward)),
+            EXACT,
+        )
+        for action, backward in (
+            ("function_writes_in_backward", "backward_retained"),
+            ("function_kernel_writes_in_backward", "backward"),
+        )
+    },
     "an activation that NumPy shares, wrapped as a weight": (
         Program(blocks=((Use("mlp", uses("write_numpy_later", "odd_calls")),),)),
         EXACT,
@@ -92,6 +102,13 @@ REFUSED = {
     "the weight of a norm in chunks": (
         Program(blocks=(uses("wide_own_norm"),) * 2, events=uses("weights_data_assigned")),
         SPLIT,
+    ),
+    "a source that a backward kernel writes over, past the room for copies": (
+        Program(
+            blocks=(around("adapted_mlp_acted_on", "function_kernel_writes_in_backward"),) * 2,
+            backward=uses("backward_retained"),
+        ),
+        EXACT,
     ),
     "labels in a planned step": (Program(**HEAD, events=uses("labels_data_written", when="== 3")), SPLIT),
     "a weight thawed for a second-order pass": (
@@ -118,6 +135,14 @@ TIGHT = {
     "more ops in a checkpoint of a step that was to fit": (
         Program(blocks=((Use("checkpoint", uses("mlp", when=">= 3")),),)),
         0.55,
+    ),
+    "a call that passes us by, with an update by hand": (
+        Program(blocks=(), structure="functional", forward=uses("forward_called_directly"), update=uses("by_hand")),
+        0.7,
+    ),
+    "a checkpoint that begins at a layer's result": (
+        Program(blocks=(uses("adapted_mlp_acted_on"), around("checkpoint", "adapted_mlp_that_mixes_rows"))),
+        0.85,
     ),
     "logits that a hook scales": (
         Program(blocks=(), classes=1088, loss=uses("binary"), events=uses("forward_hooks_write")),
