@@ -25,6 +25,7 @@ class Counting:
         self.scale = 0.0  # of the step over its record, by all that has been seen
         self.packed_bytes, self._first_node = 0, compat.next_sequence_nr()
         self._handles: list[weakref.ref[Handle]] = []
+        self._shows_saved = False
         self._least_bytes = 1 + _LEAST_EVIDENCE * max(level.scaled for level in record.eager_peak)
 
     @compat.untraced
@@ -37,13 +38,17 @@ class Counting:
             return Handle(tensor, tensor._version, 0)
         handle = Handle(tensor if tensor.is_leaf else tensor.detach(), tensor._version, id(tensor))
         self._handles.append(weakref.ref(handle))
+        if self._shows_saved:
+            with compat.overrides_off():
+                self.meter.tracker.find_all([tensor])
         return handle
 
     def handles(self) -> list[Handle]:
         return [handle for reference in self._handles if (handle := reference()) is not None]
 
     def show_saved(self) -> None:
-        """To the tracker, now that the record no longer speaks for them."""
+        """To the tracker, now that the record no longer speaks for them. Code between blocks may yet save more."""
+        self._shows_saved = True
         self.meter.tracker.find_all(handle.tensor for handle in self.handles() if handle.tensor is not None)
 
     @property

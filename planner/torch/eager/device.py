@@ -130,7 +130,8 @@ def _measured_aside(call: OpCall, info: OpInfo, args: Any, kwargs: Any) -> tuple
     Only a profiler sees a CPU's allocator, and the user may have one on. So another thread tries the op.
     """
     is_pure = info.is_pure_on(args) and not info.is_uninitialized
-    if not is_pure or kind_of(info.type) is Kind.POINTWISE or not guessed_workspace(info, call.operands, ()):
+    is_pointwise = kind_of(info.type) is Kind.POINTWISE
+    if not is_pure or (info.is_elementwise if is_pointwise else not guessed_workspace(info, call.operands, ())):
         return None
     with_grad = torch.is_grad_enabled()
 

@@ -39,6 +39,7 @@ class OpInfo:
     is_collective: bool = False
     is_uninitialized: bool = False
     has_out: bool = False
+    is_elementwise: bool = False  # by PyTorch's own tag, which a loss that is made of several kernels lacks
     reads_contents: bool = False  # on the host, for its result or for that result's size
 
     def reads_contents_of(self, operands: list[torch.Tensor]) -> bool:
@@ -87,6 +88,7 @@ def _describe(op: Any) -> OpInfo:
         name,
         f"{op.namespace}.{name}",
         partial(_under_callers_autocast, kernel) if not is_view and compat.is_composite(op) else kernel,
+        is_elementwise=torch.Tag.pointwise in op.tags,
         is_view=(is_view and not is_custom) or op.namespace in ("prim", "profiler"),
         written=written,
         writes_first=bool(written) and written[0][0] == 0 and len(compat.schema_of(op).returns) == 1,

@@ -383,9 +383,7 @@ class Runtime:
         budget_bytes = self.budget.nbytes
         if budget_bytes is not None and peak_bytes > budget_bytes and not self.request.wants_lowest:
             size = exact_bytes(peak_bytes) if is_measured else f"about {format_bytes(peak_bytes)} (modelled)"
-            self.warn_once(
-                "miss", f"a step took {size}, over the budget of {format_bytes(budget_bytes)}, {cause}"
-            )
+            self.warn_once("miss", f"a step took {size}, over the budget of {format_bytes(budget_bytes)}, {cause}")
 
     def warn_once(self, topic: str, message: str) -> None:
         if topic not in self._warned:

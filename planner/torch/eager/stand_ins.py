@@ -57,6 +57,8 @@ def _install() -> None:
     _replace(compat.FUNCTION_BASE, "apply", classmethod(_apply_function))
     if compat.FUNCTION_BASE is torch.autograd.Function:  # an `apply` that was bound earlier goes straight to C++
         _replace(torch.autograd.function.BackwardCFunction, "__init__", _make_context)
+    for kind in (torch.ScriptFunction, torch.ScriptMethod):
+        _replace(kind, "__call__", _for_torchscript(kind.__call__))
     _replace(torch.UntypedStorage, "resize_", _for_resizing(torch.UntypedStorage.resize_))
     for name in ("__setitem__", "copy_", "fill_"):
         _replace(torch.UntypedStorage, name, _for_storage_write(getattr(torch.UntypedStorage, name)))
@@ -119,6 +121,17 @@ def _apply_function(kind: Any, *args: Any, **kwargs: Any) -> Any:
 def _make_context(context: Any) -> None:
     if (taper := active_taper()) is not None and not taper.inside and taper.applying is not compat.function_of(context):
         catch_forward(taper, compat.function_of(context), context)
+
+
+def _for_torchscript(call: Callable[..., Any]) -> Callable[..., Any]:
+    """It ignores `__torch_function__`, so a gradient would go past the hooks on a deferred tensor."""
+
+    @compat.untraced
+    def __call__(script: Any, /, *args: Any, **kwargs: Any) -> Any:
+        args, kwargs = whole((args, kwargs))
+        return call(script, *args, **kwargs)
+
+    return __call__
 
 
 # Storages

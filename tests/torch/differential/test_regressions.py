@@ -92,6 +92,18 @@ RIGHT = {
             ("function_kernel_writes_in_backward", "backward"),
         )
     },
+    **{
+        f"{first} on a deferred tensor, and then {then}": (
+            Program(blocks=((Use("wide_mlp", uses(first, then)),),)),
+            SPLIT,
+        )
+        for first, then in (
+            ("hook_watches", "torchscript"),
+            ("hook_watches", "vmap"),
+            ("write_foreach", "vmap"),
+            ("write_through_view", "torchscript"),
+        )
+    },
     "an activation that NumPy shares, wrapped as a weight": (
         Program(blocks=((Use("mlp", uses("write_numpy_later", "odd_calls")),),)),
         EXACT,
@@ -144,6 +156,11 @@ TIGHT = {
         Program(blocks=(uses("adapted_mlp_acted_on"), around("checkpoint", "adapted_mlp_that_mixes_rows"))),
         0.85,
     ),
+    "a loss of several kernels": (
+        Program(blocks=WIDE, classes=1088, structure="returns_loss", loss=uses("binary")),
+        0.7,
+    ),
+    "layers that first run late": (Program(blocks=(uses("adapted_mlp_acted_on", when="== 3"),) * 2), 0.95),
     "logits that a hook scales": (
         Program(blocks=(), classes=1088, loss=uses("binary"), events=uses("forward_hooks_write")),
         0.95,

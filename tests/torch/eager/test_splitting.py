@@ -328,6 +328,15 @@ def test_a_head_written_as_an_einsum_is_split(equation):
     assert ours.peak <= budget
 
 
+def test_the_gradient_of_logits_that_were_read_past_python_is_refused():
+    model = planner.torch.apply(Stack(0, head=torch.nn.Linear(32, 2048)), "min")
+    logits = model(torch.ones(4, 64, 32))
+    with torch._C.DisableTorchFunctionSubclass():
+        loss = logits.sin().sum()
+    with pytest.raises(planner.PlannerError, match="read by code that bypasses Python, so its gradient never exists"):
+        torch.autograd.grad(loss + logits.sum(), logits)
+
+
 def test_logits_that_are_written_and_then_read_past_python_are_refused():
     model = planner.torch.apply(Stack(0, head=torch.nn.Linear(32, 2048)), "min")
     logits = model(torch.ones(4, 64, 32))

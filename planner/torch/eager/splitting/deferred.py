@@ -16,6 +16,7 @@ from ..op_info import mapped, tensors_in
 from ..taping_mode import TapingMode
 from ..traits import name_of, words
 from . import chunks
+from .expression import version_of
 from .late_writes import Witness
 from .pending import Pending, fixed, shared_with_numpy
 from .row_ops import Narrow, Unsplittable, Use, rule_for
@@ -72,24 +73,39 @@ class Deferred(torch.Tensor):  # type: ignore[misc]
             pending.make()
         args, kwargs = whole((args, kwargs))
         result = function(*args, **kwargs)
+        for pending in dict.fromkeys(later for each in pendings for later in (each.base or each).later()):
+            _follow_value(pending)
         # An op in place returns the very tensor that it was given.
         return next((tensor for tensor in deferred if tensor.pending.value is result), result)
 
     @classmethod
     @compat.untraced
     def __torch_dispatch__(cls, op: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
-        """For C++ code that was handed one. Its gradient comes back through `_Attach`."""
+        """For C++ code that was handed one. Its gradient comes back through `_Attach` or `_Follow`."""
 
         def contents(tensor: Deferred) -> torch.Tensor:
             with compat.autograd_on():
                 made = tensor.pending.make().detach()
-            if (node := tensor.own_node) is not None:
+            if (node := tensor.own_node) is not None and node.followed is not None:
+                node.is_outdated |= version_of(made) != node.followed
+            elif node is not None:
                 node.is_outdated |= tensor.pending.has_been_written
+                tensor.pending.sites[0].is_bypassed = True
                 node.witness = node.witness or tensor.pending.fix_for_backward()
             return made
 
         args, kwargs = mapped((args, kwargs or {}), Deferred, contents)
         return op(*args, **kwargs)
+
+
+def _follow_value(pending: Pending) -> None:
+    """Once it is made, even a use that bypasses Python sends its gradient through the hooks and writes on that."""
+    tensor, value = pending.tensor(), pending.value
+    if tensor is None or value is None or tensor.own_node is None or pending.sites[0].is_bypassed:
+        return
+    with compat.overrides_off(), torch.inference_mode(False), torch.enable_grad():
+        if tensor.own_node.followed != version_of(value) and _is_as_made(tensor) and value.requires_grad:
+            tensor.own_node = compat.apply_function(_Follow, tensor, value).grad_fn
 
 
 def _is_users_own(caller: Any, tensor: Deferred) -> bool:
@@ -218,9 +234,10 @@ def _refuse_a_lost_gradient(name: str, args: Any, kwargs: Any) -> None:
     if name in ("grad", "backward"):
         asked = (*args[1:2] * (name == "grad"), kwargs.get("inputs"))
     for tensor in tensors_in(asked):
-        if isinstance(tensor, Deferred) and tensor.pending.was_chunked:
+        if isinstance(tensor, Deferred) and (tensor.pending.was_chunked or tensor.pending.sites[0].is_bypassed):
+            how = "computed in chunks" if tensor.pending.was_chunked else "read by code that bypasses Python"
             raise PlannerError(
-                f"{name}: this tensor of {tensor.pending.sites[0].path or 'the model'} was computed in chunks, so its "
+                f"{name}: this tensor of {tensor.pending.sites[0].path or 'the model'} was {how}, so its "
                 "gradient never exists whole. Call retain_grad() on it before the loss is computed, or pass "
                 "split=False to planner.torch.apply."
             )
@@ -241,7 +258,7 @@ class _Attach(torch.autograd.Function):  # type: ignore[misc]
     @staticmethod
     def forward(context: Any, pending: Pending, *leaves: torch.Tensor) -> Any:
         context.set_materialize_grads(False)
-        context.pending, context.witness, context.is_outdated = pending, None, False
+        context.pending, context.witness, context.followed, context.is_outdated = pending, None, None, False
         return compat.wrapper_tensor(Deferred, pending.shape, dtype=pending.dtype, device=pending.sites[0].device)
 
     @staticmethod
@@ -250,11 +267,7 @@ class _Attach(torch.autograd.Function):  # type: ignore[misc]
         if gradient is None:
             return (None,) * len(context.needs_input_grad)
         if context.is_outdated:
-            raise PlannerError(
-                f"the result of {pending.sites[0].path or 'a linear layer'} was changed in place and then read by code "
-                "that bypasses Python, such as TorchScript, so its gradient cannot be followed. Pass that code a "
-                "clone(), or pass split=False to planner.torch.apply."
-            )
+            raise _outdated(pending.sites[0].path)
         if context.witness is not None:
             context.witness(gradient)
             pending.check()
@@ -265,3 +278,30 @@ class _Attach(torch.autograd.Function):  # type: ignore[misc]
             shape.append(gradient.shape[-1])
         found = chunks.gradients_of(pending.rows, pending.row_count, count, gradient.reshape(shape))
         return None, *(each for leaf, each in found if leaf.tensor.requires_grad)
+
+
+class _Follow(torch.autograd.Function):  # type: ignore[misc]
+    """Puts a deferred tensor that has been made behind its value in the graph."""
+
+    is_transparent = True
+
+    @staticmethod
+    def forward(context: Any, tensor: Deferred, value: torch.Tensor) -> Deferred:
+        context.set_materialize_grads(False)
+        context.mark_dirty(tensor)
+        context.path, context.followed, context.is_outdated = tensor.pending.sites[0].path, version_of(value), False
+        return tensor
+
+    @staticmethod
+    def backward(context: Any, gradient: torch.Tensor | None) -> tuple[Any, ...]:
+        if context.is_outdated and gradient is not None:
+            raise _outdated(context.path)
+        return None, gradient
+
+
+def _outdated(path: str) -> PlannerError:
+    return PlannerError(
+        f"the result of {path or 'a linear layer'} was changed in place and then read by code that bypasses Python, "
+        "such as vmap or a C++ extension, so its gradient cannot be followed. Pass that code a clone(), or pass "
+        "split=False to planner.torch.apply."
+    )

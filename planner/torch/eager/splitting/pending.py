@@ -73,6 +73,7 @@ class Site:
     is_running: bool = False  # its own calls are, and what they write is no news to it
     tied_bytes: int = 0
     is_written: bool = False  # in place. Eager's backward then copies its gradient, and ours does not.
+    is_bypassed: bool = False  # native code has been handed one, whose gradient so goes straight to the operands
     lost: str | None = None  # what has happened to its operands, if it can no longer be made
     suspects: dict[int, Suspect] = field(default_factory=dict)  # by the ids of their storages
 
