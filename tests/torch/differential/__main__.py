@@ -15,8 +15,8 @@ os.environ.setdefault("TORCH_CPP_LOG_LEVEL", "ERROR")
 import planner
 
 from .isolation import judged, warm_up
-from .judge import Outcome, trials_of
-from .program import generate
+from .judge import Outcome, Trial, trials_of
+from .program import generate, pair
 from .shrink import shrink
 from .source import render
 
@@ -32,6 +32,7 @@ def arguments():
     add("--seeds", type=seeds_in, default="0:100", help="such as 0:5000 or 3,17,40:50")
     add("--jobs", type=int, default=1, help="programs that run at once")
     add("--budgets", type=int, default=5, choices=range(1, 6), help="how many of its five each program runs at")
+    add("--pairs", action="store_true", help='run pairs of actions on a wide tensor, at "min" with splitting')
     add("--no-memory", action="store_true", help="do not look for silent misses of the budget")
     add("--card", action="store_true", help="run on the simulated card")
     add("--offload", action="store_true", help="likewise, with offloading")
@@ -50,10 +51,9 @@ def describe(verdict):
     return f"{verdict.outcome.value} at {verdict.budget!r}, split={verdict.trial.split}: {verdict.detail}"
 
 
-def survey(seeds, budgets, jobs, judge):
+def survey(tasks, jobs, judge):
     """Prints the counts, and gives each failing program with its gravest verdict."""
     runs, programs, used, failures = Counter(), Counter(), Counter(), []
-    tasks = ((program, trials_of(program, budgets)) for program in map(generate, seeds))
     for program, verdicts in judge(tasks, jobs):
         runs.update(verdict.outcome for verdict in verdicts)
         programs.update({verdict.outcome for verdict in verdicts})
@@ -65,7 +65,7 @@ def survey(seeds, budgets, jobs, judge):
     for outcome in Outcome:
         print(f"{outcome.value:40}{runs[outcome]:8}{programs[outcome]:10}")
     counts = f"{used['recomputed']} recomputed, {used['split']} split, and {used['host_bytes']} offloaded"
-    print(f"{len(failures)} of {len(seeds)} programs fail. {counts}.")
+    print(f"{len(failures)} of {len(tasks)} programs fail. {counts}.")
     return sorted(failures, key=lambda failure: (gravity(failure[1]), failure[0].seed))
 
 
@@ -105,8 +105,9 @@ def explain(failures, most, folder, judge):
 
 def main():
     given = arguments()
+    programs = list(map(pair if given.pairs else generate, given.seeds))
     if given.show:
-        print(*(render(generate(seed)) for seed in given.seeds), sep="\n")
+        print(*map(render, programs), sep="\n")
         return 0
     print(f"Judging {Path(planner.__file__).parent}", flush=True)
     logging.disable(logging.WARNING)
@@ -114,7 +115,8 @@ def main():
     judge = partial(
         judged, timeout_s=given.timeout, on_card=given.card, offloads=given.offload, memory=not given.no_memory
     )
-    failures = survey(given.seeds, given.budgets, given.jobs, judge)
+    tasks = [(each, [Trial("min", True)] if given.pairs else trials_of(each, given.budgets)) for each in programs]
+    failures = survey(tasks, given.jobs, judge)
     explain(list(failures), given.shrink, given.out, judge)
     return int(bool(failures))
 

@@ -195,3 +195,14 @@ class Generator:
 def generate(seed):
     generator = Generator(seed)
     return generator.with_partners(generator.program())
+
+
+PAIRED = [name for name, feature in ACTIONS.items() if Trait.REFUSED not in feature.traits]
+
+
+def pair(seed):
+    """Two actions in a row on one wide tensor, which chance seldom draws. The seeds count through every such pair."""
+    actions = tuple(Use(PAIRED[at]) for at in divmod(seed % len(PAIRED) ** 2, len(PAIRED)))
+    if seed // len(PAIRED) ** 2 % 2 and all(use.name in STATELESS_ACTIONS for use in actions):
+        return Program(seed, steps=2, classes=1088, on_logits=actions)
+    return Program(seed, steps=2, blocks=((Use("wide_mlp", actions),),))
