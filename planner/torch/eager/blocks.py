@@ -85,6 +85,10 @@ def _is_stage(module: nn.Module, inner: list[list[nn.Module]]) -> bool:
     ]
     if len(layers) <= _MOST_IN_A_BRANCH and all(_matrix_count(layer) == 1 for layer in layers):
         return False  # a residual block's few convolutions, each with its norm
+    firsts = {block[0] for block in inner}
+    parents = [part for part in module.modules() if not firsts.isdisjoint(part.children())]
+    if len(parents) > 1 and not any(isinstance(part, _LISTS) for part in parents):
+        return False  # adapters that someone has put around the linear layers of both attention and the MLP
     return len(layers) > 1 and len(others) <= 2 and len({type(layer) for layer in layers}) <= max(1, len(layers) // 2)
 
 

@@ -236,6 +236,23 @@ def test_a_residual_block_is_one_block_though_its_branch_is_a_list_of_like_layer
     assert find_blocks(model) == [[layer] for layer in model.layers]
 
 
+class Adapter(nn.Module):
+    def __init__(self):
+        super().__init__()
+        self.base, self.first, self.second = nn.Linear(32, 32), nn.Linear(32, 2), nn.Linear(2, 32)
+
+
+class AdaptedLayer(nn.Module):
+    def __init__(self):
+        super().__init__()
+        self.attention, self.mlp = (nn.ModuleDict({name: Adapter() for name in names}) for names in ("qkvo", "gud"))
+
+
+def test_a_layer_is_one_block_though_each_of_its_products_has_an_adapter():
+    model = Stack(4, AdaptedLayer)
+    assert find_blocks(model) == [[layer] for layer in model.layers]
+
+
 def test_of_two_inputs_that_could_go_the_one_that_is_cheaper_to_make_again_goes():
     depths = iter([4, 1, 2])
     model = Stack(3, lambda: nn.Sequential(*(nn.Linear(32, 32) for _ in range(next(depths))), nn.Tanh()))
