@@ -61,9 +61,8 @@ def test_the_report_tells_of_the_whole_job():
 
 def test_a_model_that_is_trained_but_never_called_says_so():
     model = planner.torch.apply(nn.Linear(32, 32), "1MiB")
-    model.forward(X).sum().backward()
     with pytest.warns(planner.torch.BudgetWarning, match="not enforced"):
-        torch.optim.SGD(model.parameters(), 0.1).step()
+        model.forward(X).sum().backward()
 
 
 @pytest.mark.filterwarnings("ignore::DeprecationWarning")
