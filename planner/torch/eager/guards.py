@@ -149,7 +149,9 @@ class Guards:
             storage = cell.storage()
             assert storage is not None
             with compat.overrides_off(), torch.inference_mode(False):
-                made = storage.clone()
+                # As an op, which a watched step makes room for. `storage.clone()` would allocate out of its sight.
+                made = torch.empty(storage.nbytes(), dtype=torch.uint8, device=storage.device).untyped_storage()
+                made.copy_(storage)
             self.tracker.regroup(self.tracker.find(made), cell.group & FIXED)
             return made
 

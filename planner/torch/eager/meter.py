@@ -44,6 +44,7 @@ class Meter:
         self.full_at_bytes: int | None = None  # the least that was allocated when an op ran out of memory
         self.split_bytes = 0  # the most that lay free in pieces then
         self.known_hidden_bytes = self.tracker.hidden_bytes
+        self._loss_bytes = 0  # of those
         self.passes: list[Pass] = []
         self.start_bytes = self.peak_bytes = self.level()
         self.peak_at = "the start of the step"
@@ -72,6 +73,14 @@ class Meter:
         self._pass_start_bytes = self.level() + self.room.freed_bytes
         self.note_peak(self.tracker.live_bytes, "")
         return current
+
+    def assume_losses(self, count: int, scale: float) -> None:
+        """This many calls have been scored. A CPU shows what their losses saved only when backward begins."""
+        if (record := self.record) is not None and not self.device.has_allocator:
+            in_notes = 0 if self.is_watched else record.calls - 1
+            size = int(max(0, count - in_notes) * scale * record.loss_bytes / record.calls)
+            self.known_hidden_bytes += size - self._loss_bytes
+            self._loss_bytes = size
 
     def surprise(self) -> None:
         self.mode = next_mode(self.mode, Event.SURPRISE)

@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 from collections.abc import Callable, Iterable
+from contextlib import nullcontext
 from dataclasses import dataclass
 from functools import partial
 from typing import Any
@@ -87,7 +88,7 @@ def _describe(op: Any) -> OpInfo:
     return OpInfo(
         name,
         f"{op.namespace}.{name}",
-        partial(_under_callers_autocast, kernel) if not is_view and compat.is_composite(op) else kernel,
+        partial(_as_called, kernel, compat.counts_versions_itself(op)) if compat.is_composite(op) else kernel,
         is_elementwise=torch.Tag.pointwise in op.tags,
         is_view=(is_view and not is_custom) or op.namespace in ("prim", "profiler"),
         written=written,
@@ -108,11 +109,14 @@ def _counting_versions(op: Any, *args: Any, **kwargs: Any) -> Any:
         return op(*args, **kwargs)
 
 
-def _under_callers_autocast(kernel: Any, /, *args: Any, **kwargs: Any) -> Any:
-    """Under `inference_mode`, a dispatch mode gets a composite op whole, and autocast has yet to see its parts."""
+def _as_called(kernel: Any, parts_make_views: bool, /, *args: Any, **kwargs: Any) -> Any:
+    """Under `inference_mode`, a dispatch mode gets a composite op whole, and autocast has yet to see its parts.
+
+    Nor are they views yet. A weight's transpose has to require a gradient, since `matmul` picks its kernel by that.
+    """
     if not torch.is_inference_mode_enabled():
         return kernel(*args, **kwargs)
-    with compat.callers_autocast():
+    with compat.callers_autocast(), compat.versions_shared() if parts_make_views else nullcontext():
         return kernel(*args, **kwargs)
 
 

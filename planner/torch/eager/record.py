@@ -136,6 +136,8 @@ class Record:
     has_seen_every_block: bool
     ranks: int  # blocks, and pieces of the code between them
     loss_types: set[str]  # of the autograd nodes that the user's own code has made
+    loss_bytes: int  # that those nodes had saved
+    calls: int  # with gradients, of the module that the user's code called most often
     _by_key: dict[PassKey, PassNote] = field(default_factory=dict)
     _by_likeness: dict[Any, PassNote] = field(default_factory=dict)
 

@@ -508,6 +508,8 @@ class Runtime:
             has_seen_every_block,
             step.segments.rank,
             step.loss_types,
+            step.loss_bytes,
+            max(step.calls.values(), default=1),
         )
         current.history.add(record)
         self._collective_bytes = max(self._collective_bytes, step.watcher.collective_bytes)

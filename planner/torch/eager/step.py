@@ -8,6 +8,7 @@ from __future__ import annotations
 
 import gc
 import weakref
+from collections import Counter
 from collections.abc import Callable, Iterator, Sequence
 from contextlib import contextmanager, nullcontext
 from typing import Any
@@ -69,6 +70,8 @@ class Step:
         self.has_graph = self.has_finished_backward = self.is_closed = False
         self.keeps_graph = False  # as its latest backward pass did
         self.loss_types: set[str] = set()
+        self.loss_bytes = 0
+        self.calls = Counter[str]()  # with gradients, by the module that the user's code has called
         self.is_off_course = False  # it runs other ops than its record, on a device that would not tell what they hold
         self.is_broken = False  # a forward or a backward pass has raised, so the step shows only a part of one
         self.dropped_bytes = 0  # as the first backward pass began, if the step was meant to run as eager
@@ -100,7 +103,7 @@ class Step:
     # Calls of the model
 
     def call_model(self, module: Any, place: Place, call: Callable[..., Any], args: Any, kwargs: Any) -> Any:
-        first_node, self.is_broken = self._begin_call(args, kwargs), not self.has_graph
+        first_node, self.is_broken = self._begin_call(place, args, kwargs), not self.has_graph
         if self.counting is not None and self._goes_on_eagerly(place, args, kwargs):
             has_hooks = not self.shared.device.has_allocator and _may_hook()
             hooks = saved_tensors_hooks(self.counting.pack, self.shared.unpacker) if has_hooks else _NOTHING
@@ -216,9 +219,14 @@ class Step:
             watcher.before_op, watcher.after_op, watcher.fixed_shapes = outer
 
     @compat.untraced
-    def _begin_call(self, args: Any, kwargs: Any) -> int:
+    def _begin_call(self, place: Place, args: Any, kwargs: Any) -> int:
         """Gives the sequence number of the first node that the call will make."""
         self.backward_id = compat.backward_id()
+        if not self._turns and (count := self.calls[place.path]):
+            passes = self.meter.passes
+            self.meter.assume_losses(count, passes[-1].scale if passes else self.counting.scale if self.counting else 1)
+        if torch.is_grad_enabled():
+            self.calls[place.path] += 1
         with compat.overrides_off():
             self._given_bytes = given_bytes(arguments_of(args, kwargs))[1]
         return compat.next_sequence_nr()
@@ -363,6 +371,7 @@ class Step:
             if not (size := tracker.counted_bytes - before_bytes) or self.shared.device.has_allocator:
                 continue
             if recording is not None:
+                self.loss_bytes += size * (not is_later)
                 meter.note_peak(recording.add_held_since(number, size), "")
             elif is_later and not is_foreseen and number < self._nodes_before_backward:
                 meter.peak_bytes += size
@@ -405,6 +414,7 @@ class Step:
         self._turns += 1
         self._nodes_before_backward = self._nodes_before_backward or compat.next_sequence_nr()
         self.room.begin_backward()
+        meter.assume_losses(0, 1)
         self.loss_types.update(type(node).__name__ for node in outer_nodes)
         if self.counting is not None and meter.mode is Mode.EAGER:
             if self.counting.fits(key, self._result_sizes) and not self._has_other_loss(key, len(outer_nodes)):

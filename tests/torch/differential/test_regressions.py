@@ -23,6 +23,10 @@ RIGHT = {
         Program(blocks=(uses("instance_norm"),), events=uses("inference_input_reused")),
         EXACT,
     ),
+    "a product of strided rows under inference_mode": (
+        Program(blocks=(uses("instance_norm"), uses("adapted_mlp")), events=uses("inference_input_reused")),
+        Trial("ample", False),
+    ),
     "labels that pick scores": (Program(**HEAD, loss=uses("indexed"), events=uses("labels_data_written")), SPLIT),
     "the bias of a split layer": (Program(blocks=WIDE, events=uses("biases_written")), SPLIT),
     "a bias written twice": (Program(blocks=MLP, events=uses("biases_written", "biases_written_by_numpy")), EXACT),
@@ -158,6 +162,16 @@ TIGHT = {
     ),
     "a loss of several kernels": (
         Program(blocks=WIDE, classes=1088, structure="returns_loss", loss=uses("binary")),
+        0.7,
+    ),
+    "a second call that begins late": (
+        Program(
+            blocks=(around("math_attention", "attention"),) * 5, classes=1088, forward=uses("two_calls", when=">= 3")
+        ),
+        0.7,
+    ),
+    "a copy before a write in a second-order pass": (
+        Program(blocks=(uses("adapted_mlp"),) * 2, backward=uses("gradient_penalty")),
         0.7,
     ),
     "layers that first run late": (Program(blocks=(uses("adapted_mlp_acted_on", when="== 3"),) * 2), 0.95),
