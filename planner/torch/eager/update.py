@@ -5,6 +5,7 @@ A card's allocator tells it. On a CPU it is worked out for PyTorch's own optimiz
 
 from __future__ import annotations
 
+import weakref
 from collections.abc import Callable
 from typing import Any
 
@@ -27,6 +28,7 @@ class Update:
         self._watcher: Watcher | None = None
         self._watched_bytes = 0
         self._highest_before: int | None = None
+        self._state_counts: weakref.WeakKeyDictionary[Any, int] = weakref.WeakKeyDictionary()
 
     def announce(self, state_bytes: int, device: torch.device) -> None:
         """For an optimizer that `apply` was told of, before it has stepped."""
@@ -67,6 +69,10 @@ class Update:
                 state.optimizers[optimizer] = max(0, self._watched_bytes - watcher.tracker.live_bytes)
         if compat.backward_id() != -1:
             return False
+        # A weight gets its state with its first gradient, which comes late for a skipped layer or a rare expert.
+        count = len(optimizer.state)
+        wants_level |= count != self._state_counts.get(optimizer)
+        self._state_counts[optimizer] = count
         highest_bytes = device.highest_bytes()
         has_risen = None not in (highest_bytes, self._highest_before) and highest_bytes != self._highest_before
         if is_new or wants_level:

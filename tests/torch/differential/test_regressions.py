@@ -174,6 +174,14 @@ TIGHT = {
         Program(blocks=(uses("adapted_mlp"),) * 2, backward=uses("gradient_penalty")),
         0.7,
     ),
+    "optimizer state that comes late": (
+        Program(
+            blocks=(uses("adapted_mlp_acted_on", "wide_mlp_halves"), uses("adapted_mlp_that_keeps", when=">= 1")),
+            backward=uses("gradient_penalty"),
+            update=uses("adam"),
+        ),
+        0.7,
+    ),
     "layers that first run late": (Program(blocks=(uses("adapted_mlp_acted_on", when="== 3"),) * 2), 0.95),
     "logits that a hook scales": (
         Program(blocks=(), classes=1088, loss=uses("binary"), events=uses("forward_hooks_write")),
