@@ -22,8 +22,9 @@ class Suspect:
         backward, storage = compat.backward_id(), self.storage()
         if storage is None or backward == self._unchanged_in != -1:
             return False
-        if storage.device.type != "meta" and not torch.equal(self._before, checksum(storage)):
-            return True
+        with compat.modes_off():  # a watched op might make room, and so drop the very value that is being asked about
+            if storage.device.type != "meta" and not torch.equal(self._before, checksum(storage)):
+                return True
         self._unchanged_in = backward
         return False
 

@@ -27,6 +27,10 @@ RIGHT = {
         Program(blocks=(uses("instance_norm"), uses("adapted_mlp")), events=uses("inference_input_reused")),
         Trial("ample", False),
     ),
+    "a checksum that is compared while room is being made": (
+        Program(blocks=MLP, forward=uses("weights_written_between_calls", when=">= 1")),
+        EXACT,
+    ),
     "labels that pick scores": (Program(**HEAD, loss=uses("indexed"), events=uses("labels_data_written")), SPLIT),
     "the bias of a split layer": (Program(blocks=WIDE, events=uses("biases_written")), SPLIT),
     "a bias written twice": (Program(blocks=MLP, events=uses("biases_written", "biases_written_by_numpy")), EXACT),
