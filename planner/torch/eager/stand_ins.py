@@ -88,10 +88,11 @@ def _for_the_engine(run_engine: Callable[..., Any]) -> Callable[..., Any]:
     def run_backward(roots: Any, seeds: Any, keeps_graph: bool, creates_graph: bool, *args: Any, **kwargs: Any) -> Any:
         run = partial(run_engine, roots, seeds, keeps_graph, creates_graph, *args, **kwargs)
         manner = Manner(bool(keeps_graph), bool(creates_graph), len(args[0]) if args else 0)
-        for runtime in _runtimes():
+        runtimes = _runtimes()
+        for runtime in runtimes:
             if (step := runtime.step_for_backward()) is not None:
                 run = partial(step.run_backward, run, roots, manner)
-        idle = [runtime for runtime in _runtimes() if runtime.awaits_training]
+        idle = [runtime for runtime in runtimes if runtime.awaits_training]
         try:
             result = run()
         except torch.OutOfMemoryError as error:

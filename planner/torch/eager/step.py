@@ -223,13 +223,18 @@ class Step:
         """Gives the sequence number of the first node that the call will make."""
         self.backward_id = compat.backward_id()
         if not self._turns and (count := self.calls[place.path]):
-            passes = self.meter.passes
-            self.meter.assume_losses(count, passes[-1].scale if passes else self.counting.scale if self.counting else 1)
+            self.meter.assume_losses(count, self._latest_scale())
         if torch.is_grad_enabled():
             self.calls[place.path] += 1
         with compat.overrides_off():
             self._given_bytes = given_bytes(arguments_of(args, kwargs))[1]
         return compat.next_sequence_nr()
+
+    def _latest_scale(self) -> float:
+        """Of this step over its record. One that has run as eager has no passes."""
+        if self.meter.passes:
+            return self.meter.passes[-1].scale
+        return 1.0 if self.counting is None else self.counting.scale
 
     @compat.untraced
     def has_only_our_hooks(self) -> bool:
